@@ -39,6 +39,7 @@ _MODULES = {
     "dashboards.app": "app",
     "dashboards.playground": "Playground",
     "dashboards.training": "LiveTraining",
+    "dashboards.watch": "watch",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = sorted(_HOMES)

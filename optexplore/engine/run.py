@@ -236,8 +236,9 @@ class Run:
         return to_figure(traces, training_layout(list(columns)))
 
     def __repr__(self) -> str:
+        where = devices.device_name(self.device)
         return (
-            f"Run of {self.task.name!r} with {self.config!r} on {devices.device_name(self.device)}: "
+            f"Run of {self.task.name!r} with {self.config!r} on {where}: "
             f"step {self.step:,} of {self.steps:,}, {self.status}"
         )
 

@@ -120,7 +120,7 @@ def load_run(path: PathLike, task: Task | str | None, optimizer: Any, device: An
                 raise ValueError("another format")
             if record["version"] > VERSION:
                 raise OptexploreError(
-                    f"{path} has format {record['version']}, from a newer optexplore. Please upgrade."
+                    f"{path} has format {record['version']}, from a newer optexplore. Upgrade it."
                 )
             tensors = safetensors.torch.load(archive.read("tensors.safetensors"))
             history = History.from_tables(*(_table(archive, n) for n in ("history", "layers")))

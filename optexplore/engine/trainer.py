@@ -74,7 +74,7 @@ class Trainer:
         self.scaler = self._new_scaler()
 
     def twin(self) -> "Trainer":
-        """A trainer with its own copy of the model, which shares the data. Restore it before use."""
+        """A trainer with its own copy of the model, and the same data. Restore it before use."""
         other = copy.copy(self)
         other.model, other.train_feed = copy_module(self.model), copy.copy(self.train_feed)
         return other

@@ -57,6 +57,8 @@ class Optimizer(torch.optim.Optimizer):
         self.set_aside: dict[torch.Tensor, torch.Tensor] = {}
         self.measure_grad_norm = False
         self.grad_norm: torch.Tensor | None = None  # before clipping, if clipped or measured
+        self.last_loss: Any = None  # if the last step had it, from a closure or `backward_step`
+        self._next_loss: Any = None
         self._loaded_rates: list[float] | None = None
         self._foreign = type(config).rule is None
         self.__setstate__({})
@@ -82,7 +84,7 @@ class Optimizer(torch.optim.Optimizer):
 
         if callable(loss) and scaler is None:
             return self.step(closure)
-        value = closure()
+        value = self._next_loss = closure()
         if scaler is None:
             self.step()
         else:
@@ -241,7 +243,11 @@ def _step(opt: Optimizer, closure: Callable[[], Any] | None) -> Any:
     def evaluate() -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        _clip(opt, first=not losses)
+        norm = clipping.clip(opt.param_groups, opt.steering.current, opt.measure_grad_norm)
+        if not losses:
+            latest = opt._next_loss if loss is None else loss
+            opt.last_loss = latest.detach() if isinstance(latest, torch.Tensor) else latest
+            opt.grad_norm, opt._next_loss = norm, None
         losses.append(loss)
         return loss
 
@@ -268,22 +274,6 @@ def _step(opt: Optimizer, closure: Callable[[], Any] | None) -> Any:
 def _needs_closure(backend: torch.optim.Optimizer) -> bool:
     closure = inspect.signature(backend.step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
-
-
-def _clip(opt: Optimizer, first: bool) -> None:
-    value, norm = opt.steering.current.clip_value, opt.steering.current.clip_norm
-    measure = opt.measure_grad_norm and first
-    if value is None and norm is None and not measure:
-        return
-    grads = clipping.gradients(opt.parameters())
-    before = clipping.total_norm(grads) if measure and (value or not norm) else None
-    if value is not None:
-        clipping.clip_by_value(grads, value)
-    if norm is not None:
-        length = clipping.clip_by_norm(grads, norm)
-        before = length if before is None else before
-    if first:
-        opt.grad_norm = before
 
 
 def _resume(opt: Optimizer) -> None:

@@ -56,7 +56,7 @@ def axis(title: str = "", **options: Any) -> Spec:
 
 def layout(**options: Any) -> Spec:
     """The layout that all our figures start from."""
-    margin = {"l": 56, "r": 12, "t": 24, "b": 40}
+    margin = {"l": 62, "r": 14, "t": 20, "b": 40}
     return {"margin": margin, "showlegend": False, "hovermode": "closest", **options}
 
 

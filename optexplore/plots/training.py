@@ -27,7 +27,7 @@ def middle_column(keys: list[Any]) -> str:
 def training_layout(keys: list[Any], log_loss: bool = True) -> Spec:
     """The layout for a history with these columns."""
     middle = middle_column(keys)
-    title = "gradient norm" if middle == "grad_norm" else middle.replace("valid_", "valid. ")
+    title = "grad. norm" if middle == "grad_norm" else middle.replace("valid_", "val. ")
     return stacked(
         [
             ("loss", "log" if log_loss else "linear", 2.2),

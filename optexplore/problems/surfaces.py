@@ -76,7 +76,7 @@ _BUILT_IN = (
         "A narrow, curved valley: easy to find, and slow to follow.",
         x_range=(-2, 2),
         y_range=(-1, 3),
-        start=(-1.5, 2.7),
+        start=(-0.5, 2.6),
         minima=((1, 1),),
         rates={"sgd": 1e-3, "rmsprop": 1e-2, "adam": 0.25},
     ),

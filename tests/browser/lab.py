@@ -1,0 +1,143 @@
+"""Starting JupyterLab as a user would, and driving it in headless Chromium."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+from urllib.parse import urlparse
+
+import psutil
+from playwright.sync_api import expect, sync_playwright
+
+expect.set_options(timeout=60_000)
+
+
+def find_chromium():
+    names = (os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome")
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.1)
+    return value
+
+
+@contextlib.contextmanager
+def serve(command, scratch, cwd=None):
+    """Run a launcher with its own Jupyter folders. Gives the process and the URL it printed."""
+    folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR", "OPTEXPLORE_HOME")
+    env = {**os.environ, **{name: str(scratch / name.lower()) for name in folders}}
+    flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--LabApp.expose_app_in_browser=True"]
+    log = scratch / "lab.log"
+    with log.open("w") as output:
+        process = psutil.Popen(
+            [*command, *flags], cwd=cwd, env=env, stdout=output, stderr=subprocess.STDOUT
+        )
+    try:
+
+        def url():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"http://127\.0\.0\.1:\d+/\S*token=\w+", log.read_text())
+
+        yield process, wait_for(url, 900).group()
+    finally:
+        if process.poll() is None:
+            family = [process, *process.children(recursive=True)]
+            process.terminate()
+            for survivor in psutil.wait_procs(family, timeout=15)[1]:
+                survivor.kill()
+
+
+class Lab:
+    """A JupyterLab page, with the errors that it has logged and the hosts that it has asked."""
+
+    def __init__(self, page):
+        self.page, self.errors, self.hosts = page, [], set()
+        page.set_default_timeout(60_000)
+        page.on("console", lambda m: m.type == "error" and self.errors.append(m.text))
+        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.on("request", lambda request: self.hosts.add(urlparse(request.url).hostname))
+
+    def command(self, name, **arguments):
+        script = "([name, args]) => { window.jupyterapp.commands.execute(name, args); }"
+        self.page.evaluate(script, [name, arguments])
+
+    def open(self, path):
+        self.command("docmanager:open", path=path)
+        self.page.wait_for_function(
+            """path => { const w = window.jupyterapp.shell.currentWidget;
+                return w?.context?.path === path && w.sessionContext.session?.kernel?.status === 'idle' }""",
+            arg=path,
+        )
+
+    def run_cell(self, index):
+        self.page.evaluate("i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index)
+        self.command("notebook:run-cell")
+
+    def text(self, pattern):
+        return self.page.get_by_text(pattern).locator("visible=true").first
+
+    def click(self, label):
+        self.page.get_by_role("button", name=label).locator("visible=true").first.click()
+
+    def control(self, label):
+        name = self.page.locator(".widget-label", has_text=re.compile(f"^{label}$"))
+        return self.page.locator(".widget-inline-hbox:visible", has=name).first
+
+    def slide(self, label, share):
+        """Drag a slider's handle to a share of its track."""
+        control = self.control(label)
+        control.locator(".noUi-handle").hover()
+        track = control.locator(".noUi-base").bounding_box()
+        self.page.mouse.down()
+        self.page.mouse.move(track["x"] + share * track["width"], track["y"], steps=3)
+        self.page.mouse.up()
+
+    def type(self, label, value):
+        box = self.control(f"{label} value").locator("input")
+        box.fill(value)
+        box.press("Enter")
+
+    def choose(self, label, option):
+        self.control(label).locator("select").select_option(label=option)
+
+    def plot(self, index=0):
+        return self.page.locator(".ox-plot[data-ready]:visible").nth(index)
+
+    def drawn(self, kind="traces", index=0):
+        """What a plot is showing, as lists of numbers."""
+        script = """(el, kind) => (el.oxFrame[kind] ?? []).map(
+            t => ({name: t.name, axis: t.yaxis, x: Array.from(t.x), y: Array.from(t.y)}))"""
+        return self.plot(index).evaluate(script, kind)
+
+    def step(self):
+        status = self.text(re.compile(r"^Step [\d,]+")).inner_text()
+        return int(status.split()[1].replace(",", ""))
+
+
+@contextlib.contextmanager
+def browse(url, width=1280, height=800):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=find_chromium())
+        lab = Lab(browser.new_page(viewport={"width": width, "height": height}))
+        lab.page.goto(url)
+        yield lab
+        browser.close()
+
+
+def write_notebook(path, *cells):
+    code = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
+    notebook = {
+        "cells": [{**code, "id": f"c{i}", "source": text} for i, text in enumerate(cells)],
+        "metadata": {"kernelspec": {"name": "python3", "display_name": "Python 3"}},
+        "nbformat": 4,
+        "nbformat_minor": 5,
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(notebook))
