@@ -145,6 +145,7 @@ class Dashboard(widgets.VBox):
         for child in getattr(self, "children", ()):
             close_all_of(child)
         super().close()
+        self.layout.close()
 
     def __repr__(self) -> str:
         return f"<optexplore {type(self).__name__}: run its cell in JupyterLab to see it>"

@@ -210,7 +210,9 @@ class Playground(Dashboard):
             paths=[{"x": path[:, 0], "y": path[:, 1], "line": line} for path, line in paths]
         )
         losses = zip(self.race.losses, self.race.labels, lines, strict=True)
-        self.curves.draw(traces=[curve(steps, loss.clip(1e-12), *rest) for loss, *rest in losses])
+        self.curves.draw(
+            traces=[curve(steps, y.clip(1e-12), name, line) for y, name, line in losses]
+        )
         self._list_racers()
 
     def _list_racers(self) -> None:

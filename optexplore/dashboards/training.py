@@ -93,6 +93,7 @@ class LiveTraining(Dashboard):
                 raise OptexploreError(f"{name}={value!r} should be a number, 0 or more.", name)
         root = None if isinstance(autosave, bool) else autosave
         self.autosave = Autosave(self.task, root, autosave_every) if autosave else None
+        self.worker: Worker
         self.report: Report | None = None
         self.cursor: int | None = None
         _assemble(self, pace or 0)
@@ -180,9 +181,7 @@ class LiveTraining(Dashboard):
         except OptexploreError:
             self.worker.close()
             raise
-        opened.add_done_callback(
-            lambda done: done.exception() and self._died(str(done.exception()))
-        )
+        opened.add_done_callback(self._opened)
         self._look()
         if folder:
             self.resume(folder)
@@ -244,6 +243,10 @@ class LiveTraining(Dashboard):
         name = self.file_name.value.strip() or "run.oxrun"
         path = next(p for p in _numbered(as_path(name).absolute()) if not p.exists())
         self._ask("save", path, then=lambda _: self.saved.say(f"Saved as {path}"))
+
+    def _opened(self, done: Future[Any]) -> None:
+        if done.exception() is not None and self.worker.process.poll() is None:
+            self._died(str(done.exception()))
 
     def _died(self, reason: str) -> None:
         self.status.say("Stopped")

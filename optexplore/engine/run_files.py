@@ -18,11 +18,13 @@ from typing import Any
 import pandas as pd
 import safetensors.torch
 import torch
+from pydantic import BaseModel
 
 from .history import History
 from .run import Run
 from .snapshots import Snapshot
 from .timeline import Edit
+from .trainer import Setup
 from ..errors import OptexploreError, brief
 from ..optim import registry
 from ..optim.base import OptimizerConfig
@@ -103,7 +105,22 @@ def save_run(run: Run, path: PathLike) -> None:
         dense = {name: tensor.contiguous() for name, tensor in tensors.items()}
         archive.writestr("tensors.safetensors", safetensors.torch.save(dense))
 
-# %% ../../nbs/engine/run_files.ipynb #b4a02c57
+# %% ../../nbs/engine/run_files.ipynb #3763f4f1
+class _Record(BaseModel):
+    task: dict[str, Any]
+    shapes: dict[str, list[int]]
+    config: dict[str, Any]
+    setup: Setup
+    environment: dict[str, Any]
+    edits: list[dict[str, Any]]
+    step: int
+    applied: int
+    ends: list[int]
+    diverged_at: int | None
+    optimizer: dict[str, Any] | None
+    scaler: dict[str, Any]
+
+
 _DAMAGE = (zipfile.BadZipFile, zlib.error, safetensors.SafetensorError, EOFError, RuntimeError)
 _DAMAGE_TOO = (LookupError, TypeError, ValueError, AttributeError, OSError)
 
@@ -122,6 +139,7 @@ def load_run(path: PathLike, task: Task | str | None, optimizer: Any, device: An
                 raise OptexploreError(
                     f"{path} has format {record['version']}, from a newer optexplore. Upgrade it."
                 )
+            _Record.model_validate(record)
             tensors = safetensors.torch.load(archive.read("tensors.safetensors"))
             history = History.from_tables(*(_table(archive, n) for n in ("history", "layers")))
         saved_task, setup = record["task"], dict(record["setup"])

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['BLOCK', 'Edit', 'Timeline']
 
-# %% ../../nbs/engine/timeline.ipynb #695c3e0e
+# %% ../../nbs/engine/timeline.ipynb #e3ff381c
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -110,14 +111,15 @@ class Timeline:
                     if after_step():
                         break
             except Exception:
-                # Some losses raise when given NaN, where most return it.
-                self._read(check_weights=True, snapshot=False)
+                # Most losses return NaN once the weights have exploded, but some raise.
+                self._read(weight_limit=1e12, snapshot=False)
                 if self.diverged_at is None:
                     raise
             finally:
                 if trainer.task.train.limit:
                     self.stale = self.stale and self.diverged_at is not None  # it cannot replay
-                self._read(check_weights=self.step == self.ends[-1], snapshot=not self.stale)
+                at_end = self.step == self.ends[-1]  # no next loss will show a bad last update
+                self._read(math.inf if at_end else None, snapshot=not self.stale)
 
     def _apply(self, edit: Edit) -> Edit:
         """Put an edit into effect, and return it with its values as checked."""
@@ -127,14 +129,14 @@ class Timeline:
         self.trainer.opt.set(edit.group, **edit.changes)
         return Edit(edit.step, self.trainer.opt.steering.edits[-1]["changes"], edit.group)
 
-    def _read(self, check_weights: bool = False, snapshot: bool = True) -> None:
+    def _read(self, weight_limit: float | None = None, snapshot: bool = True) -> None:
         """Read the queued numbers, and deal with a divergence or take a snapshot."""
         bad = self.history.flush()
         if len(self.history) > self.step:  # an interrupt fell between noting a step and counting it
             self.history = self.history.before(self.step)
         if self.diverged_at is not None:
             return
-        if bad is None and check_weights and self.step and not _finite(self.trainer):
+        if bad is None and weight_limit and self.step and not _within(self.trainer, weight_limit):
             bad = self.step
         if bad is not None:
             self.diverged_at, good = bad, max(0, bad - 1)
@@ -150,8 +152,8 @@ class Timeline:
         taken = self.trainer.capture(self.step, self.applied)
         self.snapshots = thinned([*self.snapshots, taken], budget)
         cost = time.perf_counter() - started
-        self._seconds_to_snapshot = 50 * cost if self.snapshots[-1] is taken else float("inf")
+        self._seconds_to_snapshot = 50 * cost if self.snapshots[-1] is taken else math.inf
 
 
-def _finite(trainer: Trainer) -> bool:
-    return all(p.is_meta or bool(p.isfinite().all()) for p in trainer.model.parameters())
+def _within(trainer: Trainer, limit: float) -> bool:
+    return all(p.is_meta or bool((p.abs() < limit).all()) for p in trainer.model.parameters())

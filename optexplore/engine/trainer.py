@@ -103,7 +103,7 @@ class Trainer:
         batches = self.train_feed.batches(setup.seed, step, setup.accumulate)
         named = self.model.named_parameters() if detailed else ()
         before = {name: p.detach().clone() for name, p in named if p.requires_grad}
-        rate, calls = opt.rates[0], []
+        rate, calls = opt.rates[0], list[bool]()
 
         def closure() -> torch.Tensor:
             if calls:  # L-BFGS asks again, and must be given the same function

@@ -104,11 +104,10 @@ def read_optimizer(key: str, options: Options) -> OptimizerConfig:
     if (groups := options.get("groups")) and isinstance(groups.value, list):
         listed = [entries(f"{groups.key}.{i}", group) for i, group in enumerate(groups.value)]
         options["groups"] = Entry(groups.key, [{n: e.value for n, e in g.items()} for g in listed])
-    naming = {name: options.pop(name) for name in ("name", "_target_") if name in options}
+    naming: Options = {name: options.pop(name) for name in ("name", "_target_") if name in options}
     if "_target_" in naming:
-        spec = blaming(
-            key, naming, lambda: registry.find_class(str(naming["_target_"].value).strip())
-        )
+        path, name = str(naming["_target_"].value).strip(), naming.get("name")
+        spec = blaming(key, naming, lambda: registry.find_class(path, name and name.value))
     elif "name" in naming:
         spec = str(naming["name"].value)
     else:

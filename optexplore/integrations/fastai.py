@@ -82,7 +82,7 @@ class FastaiOptimizer:
         return self._built
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:
+    def param_groups(self) -> Any:
         return self.optimizer.param_groups
 
     def set_hyper(self, name: str, value: Any) -> None:

@@ -30,6 +30,7 @@ _BOOKKEEPING = """
     fp16 bf16 params_dtype loss_scale initial_loss_scale min_loss_scale loss_scale_window hysteresis
     use_distributed_optimizer overlap_grad_reduce overlap_param_gather align_param_gather
     overlap_param_gather_with_optimizer_step log_num_zeros_in_grad barrier_with_l1_time timers
+    config_logger_dir
 """
 _NESTED = ("sched", "lr_scheduler", "config", "args", "params")
 _AS_ADAMW = (
@@ -67,7 +68,7 @@ class Reader:
         if "params" in inner:
             inner |= self.options(inner.pop("params").value)
         name = inner.pop("name", None)
-        return name and str(name.value), inner
+        return None if name is None else str(name.value), inner
 
     def mapped(self, entry: Entry, name: str) -> None:
         self.notes.append(f"Read {entry.key}: {entry.value} as {name}.")

@@ -81,7 +81,7 @@ class Session:
         if running and self.run.status == "finished":
             self.run.extend(self.run.setup.planned_steps)
         self.running = running and self.run.status == "ready"
-        self.problem, self._due = "", time.monotonic()
+        self.problem, self._due = "" if running else self.problem, time.monotonic()
         self._lap = (time.monotonic(), self.run.step)
 
     def single_step(self) -> None:

@@ -37,7 +37,7 @@ def kernel_settings() -> dict[str, Any]:
 def cause_of_death(code: int, output: str) -> str:
     """Why a worker ended, in words."""
     if code < 0:
-        name = signal.Signals(-code).name if -code in iter(signal.Signals) else f"signal {-code}"
+        name = {s.value: s.name for s in signal.Signals}.get(-code, f"signal {-code}")
         hint = " The system does that when memory runs out." if name == "SIGKILL" else ""
         reason = f"The worker process was killed by {name}.{hint}"
     else:

@@ -39,5 +39,5 @@ def to_code(value: Any) -> str:
 
 def imports_for(config: OptimizerConfig) -> list[str]:
     """The import lines that `to_code(config)` needs, besides optexplore's."""
-    module = config.source.__module__ if isinstance(config, Outside) else None
+    module = class_path(config.source).rpartition(".")[0] if isinstance(config, Outside) else None
     return [f"import {module}"] if module else []

@@ -63,7 +63,8 @@ def _field(option: inspect.Parameter) -> tuple[Any, Any]:
 # %% ../../nbs/optim/outside.ipynb #db90df17
 def class_path(cls: type) -> str:
     """A class's module and name."""
-    return f"{cls.__module__}.{cls.__qualname__}"
+    in_torch = getattr(torch.optim, cls.__name__, None) is cls
+    return f"{'torch.optim' if in_torch else cls.__module__}.{cls.__qualname__}"
 
 
 def _complaint(cls: type, options: dict[str, Any]) -> Exception | None:
@@ -99,14 +100,17 @@ class Outside(OptimizerConfig):
         return f"optimizer({self.source.__name__}{options})"
 
 
+def config_class(cls: Any, name: str | None = None) -> type[Outside]:
+    """The config class for the optimizer class `cls`. The same class comes back every time."""
+    return _config_class(cls, (name or cls.__name__).lower())
+
+
 @functools.cache
-def config_class(cls: type[torch.optim.Optimizer], name: str = "") -> type[Outside]:
-    """The config class for the optimizer class `cls`."""
+def _config_class(cls: type[torch.optim.Optimizer], name: str) -> type[Outside]:
     fields = {option.name: _field(option) for option in _options(cls).values()}
     variables = {"source": cls, "torch_class": cls, "arguments": tuple(fields)}
     if issubclass(cls, torch.optim.Rprop):
         fields["lr"] = (Annotated[knobs.Rate, knobs.Knob("The first step", live=False)], 1e-2)
     fields.setdefault("lr", (None, None))
     recipe, doc = (config_class, cls, name), f"The options of {class_path(cls)}."
-    name = (name or cls.__name__).lower()
     return generate(cls.__name__, Outside, fields, recipe, doc, name=name, **variables)

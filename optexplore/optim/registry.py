@@ -18,7 +18,7 @@ import torch
 from ..errors import OptexploreError, brief, suggest
 from .base import OptimizerConfig
 from .config import Config
-from .outside import class_path, config_class
+from .outside import Outside, class_path, config_class
 from optexplore.optim.rules import (
     adafactor,
     adam,
@@ -55,7 +55,8 @@ class Registry(Generic[ConfigT]):
     def find(self, name: str) -> type[ConfigT]:
         key = _key(self.aliases.get(_key(name), name))
         if key not in self.classes:
-            hint = suggest(name, self.names())
+            family = [n for n in self.names() if _key(n).partition(".")[0] == key.partition(".")[0]]
+            hint = suggest(name, family or self.names())
             raise OptexploreError(f"There is no {self.kind} called {brief(name)}. {hint}", "name")
         return self.classes[key]
 
@@ -102,18 +103,21 @@ SCHEDULES: Registry[Schedule] = Registry(
 )
 
 # %% ../../nbs/optim/registry.ipynb #615f4155
-_SEEN: dict[str, type[OptimizerConfig]] = {}
+_SEEN: dict[str, type[torch.optim.Optimizer]] = {}
 
 
-def find_class(path: str) -> type[torch.optim.Optimizer] | type[OptimizerConfig]:
+def find_class(path: str, name: Any = None) -> Any:
     """The optimizer with this import path, from torch.optim or among those already used."""
-    if path in _SEEN:
-        return _SEEN[path]
-    module, _, name = path.rpartition(".")
+    registered = OPTIMIZERS.classes.get(_key(str(name)))
+    if registered and issubclass(registered, Outside) and class_path(registered.source) == path:
+        return registered
+    module, _, title = path.rpartition(".")
     if module.lower() == "torch.optim" or module.lower().startswith("torch.optim."):
         for cls in vars(torch.optim).values():
-            if _is_torch_class(cls) and cls.__name__.lower() == name.lower():
-                return cls  # type: ignore[no-any-return]
+            if _is_torch_class(cls) and cls.__name__.lower() == title.lower():
+                return cls
+    if path in _SEEN:
+        return _SEEN[path]
     raise OptexploreError(
         f"{brief(path)} is not a known optimizer, and files never import code. "
         "Import the class and pass it to ox.register_optimizer first.",
@@ -130,9 +134,9 @@ def _class_for(cls: type[torch.optim.Optimizer], options: Mapping[str, Any]) -> 
     """Our own config for one of torch's classes, if it has all the options. Else a general one."""
     for ours in OPTIMIZERS.classes.values():
         fits = options.keys() <= ours.model_fields.keys() and options.get("fused", True) is not None
-        if ours.torch_class is cls and fits:
+        if ours.torch_class is cls and ours.rule and fits:
             return ours
-    _SEEN[class_path(cls)] = config_class(cls)
+    _SEEN[class_path(cls)] = cls
     return config_class(cls)
 
 # %% ../../nbs/optim/registry.ipynb #b332f3ea
@@ -156,7 +160,7 @@ def optimizer(spec: Any, /, **options: Any) -> OptimizerConfig:
     if isinstance(spec, Mapping):  # the result of `to_dict`
         options = {**spec, **options}
         name, target = options.pop("name", None), options.pop("_target_", None)
-        return optimizer(name if target is None else find_class(str(target)), **options)
+        return optimizer(name if target is None else find_class(str(target), name), **options)
     is_config_class = isinstance(spec, type) and issubclass(spec, OptimizerConfig)
     if isinstance(spec, str) or is_config_class or _is_torch_class(spec):
         cls = optimizer_class(spec, options)
@@ -235,9 +239,9 @@ def _registrar(add: Callable[[str | None, Any], None], first: Any, second: Any) 
 
 def _add_optimizer(name: str | None, source: Any) -> None:
     if _is_torch_class(source):
-        cls = config_class(source, name or "")
+        cls = config_class(source, name)
         OPTIMIZERS.add(cls.name, cls, source)
-        _SEEN[class_path(source)] = cls
+        _SEEN[class_path(source)] = source
     elif isinstance(source, type) and issubclass(source, OptimizerConfig):
         if not (source.rule or source.torch_class):
             raise OptexploreError(f"{source.__name__} needs a rule(xp, h, t, w, g).", "rule")

@@ -337,13 +337,12 @@ def _swap_in_average(opt: Optimizer) -> None:
 class _Bystander(LRScheduler):
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
+        self.step()
 
     def step(self, epoch: Any = None) -> None:
-        """Do nothing: the optimizer moves its own schedule."""
-
-    def get_last_lr(self) -> list[Any]:
+        """Note the rates for `get_last_lr`. The optimizer moves its own schedule."""
         assert isinstance(self.optimizer, Optimizer)
-        return self.optimizer.rates
+        self._last_lr = [*self.optimizer.rates]
 
 
 def _rows(opt: Optimizer) -> list[tuple[str, str, str]]:

@@ -42,7 +42,8 @@ def training_traces(
 ) -> list[Spec]:
     """The traces of one run. `marks` are its edits, as a step and a label."""
     steps, loss = columns["loss"]
-    loss, quiet = smooth(loss, smoothing), {"showlegend": False, "legendgroup": name}
+    loss = smooth(loss, smoothing)
+    quiet: Spec = {"showlegend": False, "legendgroup": name}
     traces = [curve(steps, loss, name, line, legendgroup=name)]
     if "valid_loss" in columns:
         dotted = {**line, "dash": "dot", "width": 2}

@@ -28,7 +28,8 @@ def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if isinstance(batch, Mapping):
         mapped = {key: map_tensors(function, item) for key, item in batch.items()}
-        return type(batch)(mapped) if hasattr(batch, "to") else mapped  # e.g. a BatchEncoding
+        kind: Any = type(batch) if hasattr(batch, "to") else dict  # such as a BatchEncoding
+        return kind(mapped)
     return batch
 
 

@@ -33,7 +33,12 @@ def serve(command, scratch, cwd=None):
     """Run a launcher with its own Jupyter folders. Gives the process and the URL it printed."""
     folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR", "OPTEXPLORE_HOME")
     env = {**os.environ, **{name: str(scratch / name.lower()) for name in folders}}
-    flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--LabApp.expose_app_in_browser=True"]
+    flags = [
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        "--LabApp.expose_app_in_browser=True",
+    ]
     log = scratch / "lab.log"
     with log.open("w") as output:
         process = psutil.Popen(
@@ -69,6 +74,8 @@ class Lab:
         self.page.evaluate(script, [name, arguments])
 
     def open(self, path):
+        self.page.wait_for_function("window.jupyterapp?.restored.then(() => true)")
+        self.page.locator("#jupyterlab-splash").wait_for(state="detached")
         self.command("docmanager:open", path=path)
         self.page.wait_for_function(
             """path => { const w = window.jupyterapp.shell.currentWidget;
@@ -77,7 +84,9 @@ class Lab:
         )
 
     def run_cell(self, index):
-        self.page.evaluate("i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index)
+        self.page.evaluate(
+            "i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index
+        )
         self.command("notebook:run-cell")
 
     def text(self, pattern):

@@ -57,9 +57,13 @@ class Borrowed(Schedule):
         return f"schedule({self.name!r}{options})"
 
 # %% ../../../nbs/optim/schedules/formulas.ipynb #82dbc8f5
-@functools.cache
 def borrow(name: str, formula: Callable[..., float], base: type[Borrowed] = Borrowed) -> type[Any]:
     """The schedule class called `name` that computes `formula(moment, **options)`."""
+    return _borrow(name, formula, base)
+
+
+@functools.cache
+def _borrow(name: str, formula: Callable[..., float], base: type[Borrowed]) -> type[Any]:
     fields = fields_of(list(inspect.signature(formula).parameters.values())[1:])
     variables = {"name": name, "formula": formula, "arguments": tuple(fields)}
     return generate(name, base, fields, (borrow, name, formula, base), formula.__doc__, **variables)
@@ -78,7 +82,7 @@ class Custom(Shape):
             options["total_steps"] = max(1, at.last + 1 - at.start)
         return float(type(self).formula(at.elapsed, **options))
 
-    __repr__ = Borrowed.__repr__  # type: ignore[assignment]
+    __repr__ = Borrowed.__repr__
 
 
 @functools.cache

@@ -1,0 +1,196 @@
+"""The dashboards and their workers, driven through their widgets with no browser."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import ipywidgets
+import numpy as np
+import psutil
+import pytest
+import torch
+from browser.lab import wait_for
+from helpers import BUILT_IN, one_weight, rates_used, refuses, weights
+from tasks import X, Y
+from torch import nn
+
+import optexplore as ox
+
+
+@pytest.fixture
+def dashboard():
+    made = []
+
+    def make(*arguments, **options):
+        made.append(ox.LiveTraining(*arguments, **{"pace": None, "autosave": False, **options}))
+        return made[-1]
+
+    yield make
+    for live in made:
+        live.close()
+
+
+def settle(live):
+    """Wait until the dashboard shows the worker paused."""
+    wait_for(lambda: not live.worker.call("report").result().running)
+    live.worker.call("play", False).result()
+    latest = live.worker.call("report").result()
+    wait_for(
+        lambda: live.report and (live.report.epoch, live.report.step) == (latest.epoch, latest.step)
+    )
+    live.worker.call("script").result()
+    return latest
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_the_playground_offers_every_optimizer_with_working_sliders(name):
+    playground = ox.Playground(optimizers=["sgd"])
+    playground.course_panel.controls["steps"].box.value = "30"
+    playground.add_menu.value = name
+    assert (
+        playground.racers[1].name == name
+        and playground.race.losses[1][-1] < playground.race.losses[1][0]
+    )
+    for control in playground.panel.controls.values():
+        if control.box is not None:
+            for end in (control.input.max, 0, control.input.max // 2):
+                moved, control.input.value = control.input.value != end, end
+                assert (
+                    control.message.value
+                    or playground.racers[1].get(control.knob.name) == control.notches[end]
+                    or not moved
+                )
+            assert playground.panel.config == playground.racers[1]
+    exec(playground.code(), scope := {})
+    np.testing.assert_array_equal(scope["race"].paths, playground.race.paths)
+
+
+def test_playground_schedules_surfaces_and_limits():
+    playground = ox.Playground()
+    for name in playground.schedule_menu.options:
+        playground.schedule_menu.value = name
+        assert playground.racers[0].schedule.name == name
+    playground.schedule_menu.value = "cosine"
+    playground.schedule_panel.controls["warmup"].box.value = "20"
+    playground.panel.controls["momentum"].box.value = "0.5"
+    assert playground.racers[0] == ox.SGD(momentum=0.5, schedule=ox.Cosine(warmup=20))
+    for name in ox.surfaces():
+        playground.set_surface(name)
+        assert all(loss[-1] < loss[0] for loss in playground.race.losses)
+    for _ in range(9):
+        playground.add(ox.SGD())
+    assert len(playground.racers) == 12 and "12 racers" in playground.problem.value
+
+
+def test_closing_leaves_no_widgets():
+    ox.Playground().close()
+    before = len(ipywidgets.widgets.widget._instances)
+    playground = ox.Playground()
+    for index in range(4):
+        playground.choose(index)
+    playground.close()
+    assert len(ipywidgets.widgets.widget._instances) == before
+
+
+def test_the_defaults_pass_95_percent_and_equal_the_copied_code(dashboard):
+    live = dashboard(device="cpu")
+    assert settle(live).status == "finished" and live.run.evaluate()["accuracy"] > 0.95
+    live.timeline.value = 1900
+    live.panel.controls["lr"].box.value = "0.03"
+    live.start()
+    assert [label for label, *_ in settle(live).branches] == ["1. AdamW", "2. AdamW from 1,900"]
+    assert live.panel.config.lr == 0.03
+    exec(live.worker.call("script").result(), scope := {})
+    assert torch.equal(weights(scope["run"].model), weights(live.model))
+    live.reset()
+    assert settle(live).step == 0 and live.panel.config.lr == 3e-3
+
+
+def test_divergence_offers_a_way_back_and_optimizers_switch(dashboard):
+    live = dashboard("spirals", ox.SGD(lr=0.1), steps=100)
+    settle(live)
+    live.set(lr=1e4)
+    live.start()
+    assert settle(live).status == "diverged" and "diverged" in live.problem.value
+    live.offer.click()
+    assert 80 < settle(live).step < 100 and live.panel.config.lr == 0.1 and not live.problem.value
+    live.optimizer_menu.value = "lion"
+    live.step()
+    assert settle(live).side and live.run.config.name == "lion" and "beta2" in live.panel.controls
+
+
+def test_a_killed_worker_is_reported_and_resumes_from_its_autosave(dashboard, tmp_path):
+    live = dashboard("spirals", steps=50, autosave=tmp_path)
+    settle(live)
+    live.fork(20)
+    live.pause()
+    settle(live)
+    live.worker.process.kill()
+    wait_for(lambda: "Restart" in live.offer.description)
+    assert "SIGKILL" in live.problem.value
+    live.offer.click()
+    assert (settle(live).step, len(live.report.branches), live.problem.value) == (20, 2, "")
+    later = dashboard("spirals", start=False, autosave=tmp_path)
+    assert later.offer.description.startswith("Resume")
+    later.offer.click()
+    assert settle(later).step == 20
+
+
+def test_errors_in_the_model_and_unsendable_tasks(dashboard):
+    class Broken(nn.Linear):
+        def forward(self, x):
+            print("some noise on standard output")
+            raise KeyError("<b>oops")
+
+    live = dashboard(ox.Task(Broken(4, 2), (X, Y)))
+    settle(live)
+    assert "KeyError" in live.problem.value and "in forward" in live.problem.value
+    assert "<b>" not in live.problem.value
+    model = nn.Sequential(nn.Linear(4, 2))
+    model[0].guard = threading.Lock()
+    children = psutil.Process().children()
+    with refuses(r"task\.model\.0\.guard cannot be sent"):
+        dashboard(ox.Task(model, (X, Y)))
+    assert psutil.Process().children() == children
+
+
+def test_a_worker_in_the_middle_of_a_step_dies_with_its_parent():
+    code = """
+import time, torch, optexplore as ox
+task = ox.Task(torch.nn.Linear(1, 1), torch.zeros(2, 1), loss_fn=lambda m, b: print("in", flush=True) or time.sleep(999))
+live = ox.LiveTraining(task, autosave=False)
+while "in" not in live.worker.output:
+    time.sleep(0.1)
+print(live.worker.process.pid, flush=True)
+time.sleep(999)
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdout=subprocess.PIPE, env=os.environ
+    ) as parent:
+        worker = psutil.Process(int(parent.stdout.readline()))
+        parent.kill()
+    wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE, 20)
+
+
+def test_watching_a_plain_torch_optimizer_beside_its_scheduler():
+    weight = one_weight()
+    opt = torch.optim.SGD([weight], lr=1.0)
+    scheduler, panel = torch.optim.lr_scheduler.ExponentialLR(opt, 0.5), ox.watch(opt)
+    opt.backward_step = lambda loss: (
+        opt.zero_grad(),
+        loss.backward(),
+        opt.step(),
+        panel.record(loss),
+    )
+
+    def between(step):
+        scheduler.step()
+        if step == 0:
+            panel.panel.controls["lr"].box.value = "4"
+
+    assert rates_used(opt, weight, 3, between) == [1, 2, 1]
+    panel.draw()
+    assert list(panel.recorded.columns["loss"].values) == [0, -1, -3]
+    panel.close()
+    assert rates_used(opt, weight, 1) == [0.125]

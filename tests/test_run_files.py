@@ -1,0 +1,110 @@
+import json
+import subprocess
+import sys
+import zipfile
+
+import pandas as pd
+import pytest
+import pytorch_optimizer
+import safetensors.torch
+import torch
+from helpers import BUILT_IN, DATA, refuses, weights
+from tasks import Awkward, X, Y, awkward_run, awkward_task
+
+import optexplore as ox
+
+
+@pytest.mark.parametrize("name", [*BUILT_IN, torch.optim.LBFGS, pytorch_optimizer.MADGRAD])
+def test_a_loaded_run_continues_and_rewinds_bit_for_bit(name, tmp_path):
+    run = awkward_run(ox.optimizer(name, lr=0.01), 20).advance(4).set(clip_norm=0.3).advance(5)
+    run.save(tmp_path / "run")
+    loaded = ox.Run.load(tmp_path / "run", awkward_task(), run.config, device="cpu")
+    run.advance()
+    for twin in (loaded.fork(at=2).advance(), loaded.advance()):
+        assert torch.equal(weights(twin.model), weights(run.model))
+        assert twin.history.equals(run.history) and twin.layers.equals(run.layers)
+
+
+def test_a_saved_run_is_readable_without_us_and_its_script_runs(tmp_path):
+    run = (
+        ox.Run(ox.task("spirals", hidden=8), "adam", 20, device="cpu")
+        .advance(9)
+        .set(lr=0.1)
+        .advance()
+    )
+    run.save(tmp_path / "run")
+    with zipfile.ZipFile(tmp_path / "run") as archive:
+        assert json.loads(archive.read("run.json"))["environment"]["torch"] == torch.__version__
+        pd.testing.assert_frame_equal(pd.read_csv(archive.open("history.csv")), run.history)
+        tensors = safetensors.torch.load(archive.read("tensors.safetensors"))
+    assert torch.equal(tensors["model/0.weight"], run.model[0].weight)
+    script = (
+        ox.Run.load(tmp_path / "run", device="cpu").to_script() + "print(run.history.loss.tolist())"
+    )
+    output = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert output.stdout.splitlines()[-1] == str(run.history.loss.tolist())
+
+
+@pytest.mark.filterwarnings("ignore:.*(bit for bit|differs from)")
+def test_released_format_loads():
+    run = ox.Run.load(DATA / "saved/run-v1.oxrun", device="cpu")
+    assert (run.step, run.steps, run.config.name, len(run.edits), len(run.layers)) == (
+        30,
+        60,
+        "sgd",
+        2,
+        18,
+    )
+    replayed = run.fork(at=0).advance(30)
+    torch.testing.assert_close(weights(replayed.model), weights(run.model), atol=1e-3, rtol=0)
+    assert run.advance().status == "finished"
+
+
+def test_a_kill_during_a_save_leaves_the_earlier_one(tmp_path):
+    ox.Run("spirals", "sgd", 9).advance(3).save(tmp_path / "run")
+    code = f"""
+import os, safetensors.torch, optexplore as ox
+safetensors.torch.save = lambda tensors: os._exit(9)  # after the other members are written
+ox.Run("spirals", "sgd", 9).advance().save({str(tmp_path / "run")!r})
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 9
+    assert ox.Run.load(tmp_path / "run").step == 3
+
+
+def rewritten(path, **changes):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    members["run.json"] = json.dumps({**json.loads(members["run.json"]), **changes})
+    with zipfile.ZipFile(path.with_name("changed"), "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return path.with_name("changed")
+
+
+def test_damaged_newer_and_mismatched_files_are_named(tmp_path):
+    path = tmp_path / "run"
+    awkward_run().advance(3).save(path)
+    with refuses("Pass it"):
+        ox.Run.load(path)
+    with refuses("other data"):
+        ox.Run.load(path, ox.Task(Awkward, (X, Y), batch_size=8))
+    with refuses("another model"):
+        ox.Run.load(path, ox.Task(torch.nn.Linear(4, 2), awkward_task().train))
+    with refuses("newer"):
+        ox.Run.load(rewritten(path, version=2), awkward_task())
+    with refuses("optimizer 'mine'"):
+        ox.Run.load(rewritten(path, config={"name": "mine"}), awkward_task())
+    for key in ("edits", "setup", "config", "ends", "optimizer"):
+        with refuses("damaged"):
+            ox.Run.load(rewritten(path, **{key: 5}), awkward_task())
+    whole = path.read_bytes()
+    for content in (b"", whole[:-30], whole[:-600] + bytes([whole[-600] ^ 1]) + whole[-599:]):
+        path.write_bytes(content)
+        with refuses("damaged"):
+            ox.Run.load(path, awkward_task())
+    with refuses("Could not read"):
+        ox.Run.load(tmp_path / "absent")
+    with refuses("Could not write"):
+        awkward_run().save(tmp_path)
