@@ -10,7 +10,14 @@ import optexplore as ox
 
 EXPECTED = reference("reference/configs/expected.json")
 SAMPLES = DATA / "reference/configs"
-CLEAN = "optim:\n  name: adamw\n  lr: 0.001\n  betas: [0.8, 0.9]\n  sched:\n    name: CosineAnnealing\n    warmup_steps: 10\n"
+CLEAN = """optim:
+  name: adamw
+  lr: 0.001
+  betas: [0.8, 0.9]
+  sched:
+    name: CosineAnnealing
+    warmup_steps: 10
+"""
 
 
 @pytest.fixture

@@ -158,7 +158,8 @@ def test_errors_in_the_model_and_unsendable_tasks(dashboard):
 def test_a_worker_in_the_middle_of_a_step_dies_with_its_parent():
     code = """
 import time, torch, optexplore as ox
-task = ox.Task(torch.nn.Linear(1, 1), torch.zeros(2, 1), loss_fn=lambda m, b: print("in", flush=True) or time.sleep(999))
+hang = lambda model, batch: print("in", flush=True) or time.sleep(999)
+task = ox.Task(torch.nn.Linear(1, 1), torch.zeros(2, 1), loss_fn=hang)
 live = ox.LiveTraining(task, autosave=False)
 while "in" not in live.worker.output:
     time.sleep(0.1)

@@ -65,4 +65,4 @@ def open_lab(folder: Path, flags: list[str]) -> None:
     os.environ.setdefault("JUPYTER_PREFER_ENV_PATH", "1")  # this environment's kernel and widgets
     with tempfile.TemporaryDirectory(prefix="optexplore-") as scratch:
         write_settings(Path(get_app_dir(), "settings"), Path(scratch, "settings"))
-        LabApp.launch_instance(lab_arguments(folder, Path(scratch), flags))
+        LabApp.launch_instance(lab_arguments(folder, Path(scratch), flags))  # type: ignore[no-untyped-call]

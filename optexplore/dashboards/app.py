@@ -11,6 +11,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from .cells import belongs_to_this_cell
+from .parts import keep_responsive
 from .playground import Playground
 from .training import LiveTraining
 
@@ -22,6 +23,7 @@ class App(widgets.Tab):
         self.playground, self.training = Playground(), LiveTraining(start=False)
         super().__init__([self.playground, self.training], titles=["Playground", "Live training"])
         self.add_class("ox-app")
+        keep_responsive(self)
         self.observe(self._first_visit, "selected_index")
         belongs_to_this_cell(self)
 

@@ -158,7 +158,7 @@ class Watch(Dashboard):
             self.hint.say("To see the loss, call this panel's .record(loss) after each step.")
         elif "record(loss)" in self.hint.value:
             self.hint.say("")
-        waited = self._first_step_at and time.monotonic() - self._first_step_at > 3
+        waited = self._first_step_at and time.monotonic() - self._first_step_at > 5
         self.busy_note.say(BUSY_NOTE if waited and not self.plot.hears_while_busy else "")
 
 

@@ -71,7 +71,7 @@ def _recipe(run: Run) -> dict[str, Any]:
 
 
 def diff(a: Run, b: Run) -> Diff:
-    """The first step at which two runs part, by how much, and what differs in how they were made."""
+    """The first step at which two runs part, by how much, and what differs in their making."""
     for run in (a, b):
         if not isinstance(run, Run):
             raise OptexploreError(f"diff compares two runs, and {brief(run)} is not one.")

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['MOST_BRANCHES', 'explain', 'Session']
 
-# %% ../../nbs/live/session.ipynb #381dfd89
+# %% ../../nbs/live/session.ipynb #ee49c142
+import os
 import time
 import traceback
 from collections.abc import Callable
@@ -54,7 +55,7 @@ class Session:
     ) -> None:
         self.task, self.config, self.options, self.autosave = task, config, options, autosave
         self.pace: float | None = None  # steps a second, at most
-        self.smoothing, self.side = 1, ""
+        self.smoothing, self.side, self.problem = 1, "", ""
         self.epoch, self.speed, self.autosaved = 0, 0.0, ""
         self.branches: list[Branch] = []
         self._due = self._saved_at = time.monotonic()
@@ -63,6 +64,13 @@ class Session:
     @property
     def run(self) -> Run:
         return self.branches[self.active].run
+
+    @property
+    def needs_every_core(self) -> bool:
+        """Whether training is running flat out on a CPU with no core to spare for the browser."""
+        flat_out = self.running and not (self.pace and self.speed > 0.9 * self.pace)
+        no_spare = torch.get_num_threads() >= (os.cpu_count() or 1)
+        return flat_out and no_spare and self.run.device.type == "cpu"
 
     def reset(self) -> None:
         """Start again from step 0, with the config that the session began with."""

@@ -88,7 +88,8 @@ class Steering:
         self.patience = Patience()
         self.plateau = config.plateau
         self.owns_rate = config.scheduled
-        self.driven = [k for k in config.curves(0, clock) if k != "lr" or self.owns_rate]
+        moving = [name for name in config.curves(0, clock) if name != "lr" or self.owns_rate]
+        self.driven = {name: config.get(name) for name in moving}  # with their configured values
 
     def enrol(self, group: dict[str, Any]) -> Dial:
         """The dial for a new group, which holds only its own options so far."""
@@ -108,23 +109,18 @@ class Steering:
 
     def write(self, groups: list[dict[str, Any]]) -> None:
         """Put this step's scheduled values into the groups."""
-        if not self.driven:
-            return
-        config = self.config
-        curves = config.curves(self.step, self.clock)
-        for group, dial in zip(groups, self.dials, strict=True):
-            values = {}
-            for name in self.driven:
-                setting, base = dial.settings.get(name), config.get(name)
+        curves = self.config.curves(self.step, self.clock) if self.driven else {}
+        for name, base in self.driven.items():
+            for group, dial in zip(groups, self.dials, strict=True):
+                setting, value = dial.settings.get(name), curves.get(name, base)
                 if setting is None:  # a curve with no setting, as Adafactor's relative step
-                    values[name] = curves[name] * dial.ratio
-                elif setting == base or self._absolute(name):
-                    values[name] = curves[name]
+                    value *= dial.ratio
+                elif setting != base and not self._absolute(name):
+                    value = setting * (value / base) if base else setting
+                if name == "lr":
+                    group["lr"] = dial.written = value
                 else:
-                    values[name] = setting * (curves[name] / base) if base else setting
-            group.update(write_knobs(config.knobs, group, values))
-            if self.owns_rate:
-                dial.written = group["lr"]
+                    group.update(write_knobs(self.config.knobs, group, {name: value}))
 
     def _absolute(self, name: str) -> bool:
         """Whether `name` is a momentum that the rate's schedule sets outright."""

@@ -19,7 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..errors import OptexploreError, brief
 from . import checkpoint, clipping
-from .backend import make_backend, make_safe
+from .backend import make_backend, step_backend
 from .base import OptimizerConfig
 from .config import read_knob
 from .roster import Roster, members_of
@@ -241,8 +241,10 @@ def _step(opt: Optimizer, closure: Callable[[], Any] | None) -> Any:
     losses: list[Any] = []
 
     def evaluate() -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         norm = clipping.clip(opt.param_groups, opt.steering.current, opt.measure_grad_norm)
         if not losses:
             latest = opt._next_loss if loss is None else loss
@@ -263,11 +265,10 @@ def _step(opt: Optimizer, closure: Callable[[], Any] | None) -> Any:
         )
     loss = evaluate()
     with opt.steering.stepping(opt.param_groups):
-        if not opt._foreign:
-            make_safe(opt.backend)
-        # torch wraps every `step` to run hooks and the profiler, and ours is wrapped already.
-        step = type(opt.backend).step
-        (step.__wrapped__ if hasattr(step, "hooked") and not opt._foreign else step)(opt.backend)  # type: ignore[attr-defined]
+        if opt._foreign:
+            opt.backend.step()
+        else:
+            step_backend(opt.backend)
     return loss
 
 

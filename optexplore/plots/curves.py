@@ -65,7 +65,8 @@ def stacked(panels: list[tuple[str, str, float]]) -> Spec:
     for index, (title, kind, height) in enumerate(panels):
         bottom = max(0.0, top - height / total)
         domain = [bottom + (0.035 if index < len(panels) - 1 else 0), top]
-        ticks = {"nticks": 6, "tickformat": ".3~g"}
+        # With more ticks, a log axis labels every digit and the labels collide.
+        ticks = {"nticks": 3 if kind == "log" and len(panels) > 1 else 5, "tickformat": ".3~g"}
         axes[f"yaxis{index + 1}" if index else "yaxis"] = axis(
             title, type=kind, domain=domain, **ticks
         )

@@ -179,10 +179,13 @@ function render({ model, el }) {
   const restyled = (event) => event.target.rel === "stylesheet" && refresh(true);
   document.addEventListener("load", restyled, true);
   reportClicks(el, graph, model);
-  model.send({ event: "shown" });
+  // How the kernel receives this tells it whether our messages get past a running cell. It waits,
+  // because the subshell that would carry it starts a moment after the widget does.
+  const greeting = setTimeout(() => model.send({ event: "shown" }), 1500);
 
   return () => {
     gone = true;
+    clearTimeout(greeting);
     size.disconnect();
     theme.disconnect();
     document.removeEventListener("load", restyled, true);

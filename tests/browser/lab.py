@@ -79,7 +79,8 @@ class Lab:
         self.command("docmanager:open", path=path)
         self.page.wait_for_function(
             """path => { const w = window.jupyterapp.shell.currentWidget;
-                return w?.context?.path === path && w.sessionContext.session?.kernel?.status === 'idle' }""",
+                return w?.context?.path === path
+                    && w.sessionContext.session?.kernel?.status === 'idle' }""",
             arg=path,
         )
 

@@ -28,7 +28,8 @@ task = ox.Task(Net, (x[:500], y[:500]), (x[500:], y[500:]))
 SHOW = "live = ox.LiveTraining(task, ox.AdamW(lr=0.01), steps=3000, device='cpu')\nlive"
 BUSY = "while True: time.sleep(0.01)"
 TAKE_AWAY = """
-exec(live.code_box.code.replace('raise NotImplementedError("Return your ox.Task here.")', "return task"))
+blank = 'raise NotImplementedError("Return your ox.Task here.")'
+exec(live.code_box.code.replace(blank, "return task"))
 saved = ox.Run.load("run.oxrun", task, device="cpu")
 same = all(map(torch.equal, run.model.parameters(), live.model.parameters()))
 print("reproduced:", same, saved.history.equals(run.history))

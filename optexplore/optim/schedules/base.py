@@ -119,7 +119,7 @@ def _as_schedule(value: Any) -> Schedule:
 AnySchedule = Annotated[Schedule, BeforeValidator(_as_schedule)]
 
 # %% ../../../nbs/optim/schedules/base.ipynb #dd926f36
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Position:
     """Where a shape is, in its own unit: `now` counts from the start of the run."""
 

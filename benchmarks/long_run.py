@@ -1,0 +1,39 @@
+"""Whether anything grows between step 10,000 and step 100,000, besides the history itself."""
+
+import pickle
+
+import psutil
+from timing import header, in_turns, ratio, report
+
+import optexplore as ox
+from optexplore.dashboards.plot import encode
+from optexplore.live.session import Session
+
+
+def session_at(step: int) -> Session:
+    options = {"steps": 200_000, "device": "cpu", "eval_every": 25, "snapshot_mb": 4}
+    session = Session(ox.task("digits-mlp"), ox.AdamW(), options, autosave=None)
+    session.run.advance(step, progress=False)
+    return session
+
+
+def history_bytes(session: Session) -> int:
+    return sum(16 * len(series.steps) for series in session.run.timeline.history.columns.values())
+
+
+header()
+early, late = session_at(10_000), session_at(10_000)
+memory, history = psutil.Process().memory_info().rss, history_bytes(late)
+late.run.advance(90_000, progress=False)
+grown = psutil.Process().memory_info().rss - memory
+allowed = 4 * 2**20 + history_bytes(late) - history
+print(f"memory grew by {grown / 2**20:.1f} MB; the budget and the history allow {allowed / 2**20:.1f} MB")
+report("growth over the allowance", grown / allowed, at_most=1)
+
+sizes = [len(pickle.dumps(encode(session.report().traces))) for session in (early, late)]
+print(f"a frame is {sizes[0]:,} bytes at step 10,000 and {sizes[1]:,} at step 100,000")
+report("bytes per frame, late over early", sizes[1] / sizes[0], at_most=1.1)
+
+rivals = {"early": lambda: early.run.advance(200), "late": lambda: late.run.advance(200)}
+times = in_turns(rivals, rounds=15)
+report("time per step, late over early", ratio(times["late"], times["early"]), at_most=1.1)
