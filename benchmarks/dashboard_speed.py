@@ -49,7 +49,10 @@ def measure(task: str, scratch: Path) -> None:
         wait_for(lambda: result.exists() and result.stat().st_size, 200)
         frames = int(lab.plot().get_attribute("data-seq"))
     rates = json.loads(result.read_text())
-    print({name: [round(rate) for rate in values] for name, values in rates.items()}, f"{frames} frames")
+    print(
+        {name: [round(rate) for rate in values] for name, values in rates.items()},
+        f"{frames} frames",
+    )
     report(f"{task}, dashboard over headless", ratio(rates["live"][1:], rates["headless"][1:]), 0.9)
 
 

@@ -22,14 +22,20 @@ def compare(layers: int, width: int) -> None:
         "fused": torch.optim.AdamW(model.parameters(), fused=True),
     }
     rivals = {k: lambda opt=opt: [opt.step() for _ in range(20)] for k, opt in optimizers.items()}
+    paired = torch.optim.AdamW(model.parameters(), fused=True)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(paired, 100_000)
+    rivals["fused, scheduled"] = lambda: [(paired.step(), cosine.step()) for _ in range(20)]
     times = in_turns(rivals, rounds=30)
     typical = {name: statistics.median(taken) / 20 for name, taken in times.items()}
     print(f"{layers} layers of {width} x {width}:")
     print(", ".join(f"{name} {1000 * value:.2f} ms" for name, value in typical.items()))
     fastest = min(("default", "foreach", "fused"), key=typical.__getitem__)
-    for name in ("ours", "ours, scheduled"):
-        report(f"{name} over torch's fastest", ratio(times[name], times[fastest]), at_most=1.05)
-        report(f"{name} over torch's default", ratio(times[name], times["default"]), at_most=1 / 3)
+    for ours, theirs, target in (
+        ("ours", fastest, 1.05),
+        ("ours", "default", 1 / 3),
+        ("ours, scheduled", "fused, scheduled", 1.05),
+    ):
+        report(f"{ours} over {theirs}", ratio(times[ours], times[theirs]), at_most=target)
 
 
 header()

@@ -35,7 +35,10 @@ def plain_loop(task: ox.Task, device: str, steps: int) -> Callable[[], None]:
 def compare(name: str, device: str, steps: int, target: float) -> None:
     task = ox.task(name)
     run = ox.Run(task, ox.AdamW(), steps=10**6, device=device)
-    rivals = {"run": lambda: run.advance(steps, progress=False), "loop": plain_loop(task, device, steps)}
+    rivals = {
+        "run": lambda: run.advance(steps, progress=False),
+        "loop": plain_loop(task, device, steps),
+    }
     times = in_turns(rivals, rounds=11)
     print(", ".join(f"{k} {steps / statistics.median(v):,.0f} steps/s" for k, v in times.items()))
     report(f"{name}, Run's speed over the loop's", ratio(times["loop"], times["run"]), target)

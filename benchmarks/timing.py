@@ -38,4 +38,6 @@ def report(what: str, value: float, at_least: float = 0, at_most: float = float(
 
 def header() -> None:
     card = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
-    print(f"torch {torch.__version__}, {platform.machine()}, {torch.get_num_threads()} threads{card}")
+    print(
+        f"torch {torch.__version__}, {platform.machine()}, {torch.get_num_threads()} threads{card}"
+    )

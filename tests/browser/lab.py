@@ -59,6 +59,15 @@ def serve(command, scratch, cwd=None):
                 survivor.kill()
 
 
+def workers(server):
+    """The live worker processes under a server."""
+    found = []
+    for process in server.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found += [process] * ("optexplore.live.server" in " ".join(process.cmdline()))
+    return found
+
+
 class Lab:
     """A JupyterLab page, with the errors that it has logged and the hosts that it has asked."""
 

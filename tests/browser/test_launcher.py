@@ -12,7 +12,7 @@ import pytest
 from helpers import ROOT
 from playwright.sync_api import expect
 
-from browser.lab import browse, serve, wait_for, write_notebook
+from browser.lab import browse, serve, wait_for, workers, write_notebook
 from optexplore.cli.notebooks import copy_notebooks
 
 pytestmark = pytest.mark.browser
@@ -89,9 +89,7 @@ def test_run_py_opens_a_working_dashboard(tmp_path):
         wait_for(lambda: ink() != light)
         assert lab.errors == [] and lab.hosts <= {"127.0.0.1", None}
 
-        (worker,) = [
-            p for p in server.children(recursive=True) if "live.server" in str(p.cmdline())
-        ]
+        (worker,) = workers(server)
         worker.parent().kill()
         wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
     assert git_status() == status

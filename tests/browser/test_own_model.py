@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from browser.lab import browse, serve, wait_for, write_notebook
+from browser.lab import browse, serve, wait_for, workers, write_notebook
 from browser.test_launcher import COMMAND
 
 pytestmark = pytest.mark.browser
@@ -43,10 +43,6 @@ while opt.rates == [0.01]:
     time.sleep(0.01)
 print("steered to", opt.rates)
 """
-
-
-def workers(server):
-    return [p.pid for p in server.children(recursive=True) if "live.server" in str(p.cmdline())]
 
 
 def test_spike_rewind_fork_compare_and_take_it_away(tmp_path):
