@@ -27,9 +27,7 @@ memory, history = psutil.Process().memory_info().rss, history_bytes(late)
 late.run.advance(90_000, progress=False)
 grown = psutil.Process().memory_info().rss - memory
 allowed = 4 * 2**20 + history_bytes(late) - history
-print(
-    f"memory grew by {grown / 2**20:.1f} MB; the budget and the history allow {allowed / 2**20:.1f} MB"
-)
+print(f"memory grew by {grown / 2**20:.1f} MB; budget and history allow {allowed / 2**20:.1f} MB")
 report("growth over the allowance", grown / allowed, at_most=1)
 
 sizes = [len(pickle.dumps(encode(session.report().traces))) for session in (early, late)]

@@ -189,3 +189,12 @@ def test_a_hugging_face_model_is_a_task_that_replays():
     assert run.evaluate()["loss"] < 0.7 * run.history.loss[0]
     assert run.model.lm_head.weight is run.model.transformer.wte.weight
     assert torch.equal(weights(run.fork(at=7).advance().model), weights(run.model))
+
+
+def test_fastai_is_told_when_its_rate_has_no_effect():
+    with pytest.warns(match="no effect on Adafactor"):
+        learner(ox.for_fastai("adafactor")).fit_one_cycle(1)
+    learn = learner(ox.for_fastai(ox.SGD(schedule="cosine"), total_steps=4))
+    learn.fit(1)
+    with pytest.warns(match="schedule is over"):
+        learn.fit(1)

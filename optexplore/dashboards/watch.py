@@ -53,7 +53,7 @@ def enrol_new_groups(steering: Steering, groups: list[dict[str, Any]]) -> None:
         rate = {"lr": float(group.get("initial_lr", group["lr"]))} if steering.config.lr else {}
         steering.dials.append(steering.enrol(rate))
 
-# %% ../../nbs/dashboards/watch.ipynb #1201df55
+# %% ../../nbs/dashboards/watch.ipynb #5e9701aa
 class Watch(Dashboard):
     """The panel that `ox.watch` returns."""
 
@@ -106,24 +106,38 @@ class Watch(Dashboard):
         with self._lock:
             self._queued.append(apply) if self._stepping else apply()
 
-    def _before(self, opt: Any, *_: Any) -> None:
+    def _before(self, opt: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         with self._lock:
             self._in_step.close()  # still open if the last step raised
             self._stepping = True
-            if not isinstance(opt, Optimizer):
-                enrol_new_groups(self.steering, opt.param_groups)
-                self._norm = clipping.clip(opt.param_groups, self.steering.current, True)
-                self._rate = self.steering.rates(opt.param_groups)[0]
-                self._in_step.enter_context(self.steering.stepping(opt.param_groups))
-            else:
+            if isinstance(opt, Optimizer):
                 self._rate = opt.rates[0]
+                return None
+            enrol_new_groups(self.steering, opt.param_groups)
+            self._rate = self.steering.rates(opt.param_groups)[0]
+            self._in_step.enter_context(self.steering.stepping(opt.param_groups))
+        closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
+        self._seen: list[dict[str, Any]] = []
+
+        def measure() -> Any:
+            loss = closure() if closure else None
+            norm = clipping.clip(opt.param_groups, self.steering.current, True)
+            kept = loss.detach() if isinstance(loss, torch.Tensor) else loss
+            self._seen.append({"loss": kept, "grad_norm": norm})
+            return loss
+
+        if closure is None:
+            return measure()
+        return (opt, measure, *arguments[2:]), {k: v for k, v in keywords.items() if k != "closure"}
 
     def _after(self, opt: Any, *_: Any) -> None:
         with self._lock:
             self._in_step.close()
-            ours = isinstance(opt, Optimizer)
-            row = {"lr": self._rate, "grad_norm": opt.grad_norm if ours else self._norm}
-            row["loss"] = opt.last_loss if ours else None
+            row: dict[str, Any] = {"lr": self._rate}
+            if isinstance(opt, Optimizer):
+                row |= {"loss": opt.last_loss, "grad_norm": opt.grad_norm}
+            elif self._seen:
+                row |= self._seen[0]
             self.recorded.note(
                 self.steering.step - 1, {k: v for k, v in row.items() if v is not None}
             )

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Feed']
 
-# %% ../../nbs/engine/feed.ipynb #49157168
+# %% ../../nbs/engine/feed.ipynb #98363ef2
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 from ..errors import OptexploreError
 from ..problems.data import Source, map_tensors, tensors_in
 
-# %% ../../nbs/engine/feed.ipynb #51499e42
+# %% ../../nbs/engine/feed.ipynb #e03c9215
 def _fits(tensors: Any, device: torch.device) -> bool:
     room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 1 << 30
     return device.type == "cpu" or sum(t.nbytes for t in tensors_in(tensors)) <= room
@@ -24,15 +25,23 @@ def _fits(tensors: Any, device: torch.device) -> bool:
 class Feed:
     """A source's batches for one device and dtype."""
 
-    def __init__(self, source: Source, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, source: Source, device: torch.device, dtype: torch.dtype, resident: bool = True
+    ) -> None:
         self.device, self.dtype = device, dtype
-        self.resident = source.tensors is not None and _fits(source.tensors, device)
+        self.resident = resident and source.tensors is not None and _fits(source.tensors, device)
         self.source = (
             replace(source, tensors=self.move(source.tensors)) if self.resident else source
         )
         self._epoch: tuple[int, int] | None = None
         self._indices: tuple[torch.Tensor, ...] = ()
         self._stream: Iterator[Any] = iter(())
+
+    def twin(self) -> "Feed":
+        """A feed of the same data, which reads a stream from its start."""
+        other = copy.copy(self)
+        other._stream = iter(())
+        return other
 
     def move(self, batch: Any) -> Any:
         """`batch` on the device, in the model's dtype."""
@@ -61,10 +70,10 @@ class Feed:
         batches = map(source.take, self._indices[place * accumulate : (place + 1) * accumulate])
         return list(batches if self.resident else map(self.move, batches))
 
-    def everything(self) -> Iterator[Any]:
-        """Every example once. Small tensors come in larger batches, which is faster."""
+    def everything(self, enlarge: bool = False) -> Iterator[Any]:
+        """Every example once. `enlarge` lets small tensors come in larger, faster batches."""
         source, size = self.source, None
-        if source.size and source.tensors is not None:
+        if enlarge and source.size and source.tensors is not None:
             numbers = sum(t.numel() for t in tensors_in(source.tensors) if t.is_floating_point())
             size = 8 * source.batch_size if 0 < numbers <= 256 * source.size else None
         return map(self.move, source.in_order(size))

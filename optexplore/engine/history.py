@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['LAYER_COLUMNS', 'read', 'Series', 'History']
 
-# %% ../../nbs/engine/history.ipynb #06563251
+# %% ../../nbs/engine/history.ipynb #570c6dff
 import math
 from array import array
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class Series:
     def arrays(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         return np.array(self.steps), np.array(self.values)
 
-# %% ../../nbs/engine/history.ipynb #b49ad7af
+# %% ../../nbs/engine/history.ipynb #1d2fbf3b
 class History:
     """The recorded columns of a run."""
 
@@ -62,10 +62,20 @@ class History:
 
     def flush(self) -> int | None:
         """Read the queued values. Returns the first step whose loss is not finite, if any."""
-        pending, bad = self.pending, None
+        pending = self.pending
         numbers = iter(read([value for _, values in pending for value in values.values()]))
-        self.pending = []
-        for step, values in pending:
+        try:
+            bad = self._append(numbers)
+            self.pending = []
+        except KeyboardInterrupt:  # take back the half that was done, to be done again
+            if pending:
+                self.columns, self.pending = self.before(pending[0][0]).columns, pending
+            raise
+        return bad
+
+    def _append(self, numbers: Iterator[float]) -> int | None:
+        bad = None
+        for step, values in self.pending:
             for key, number in zip(values, numbers, strict=False):
                 series = self.columns.get(key) or self.columns.setdefault(key, Series())
                 series.steps.append(step)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_STEPS', 'Run']
 
-# %% ../../nbs/engine/run.ipynb #f7f6df28
+# %% ../../nbs/engine/run.ipynb #b96bfbb2
 import copy
 import html
 import math
@@ -21,6 +21,7 @@ from tqdm.auto import tqdm
 
 from . import devices
 from .history import read
+from .model_state import tensors_of
 from .script import script_for
 from .snapshots import thinned
 from .timeline import Edit, Timeline
@@ -246,7 +247,7 @@ class Run:
         latest = self.history.ffill().tail(1).to_html(index=False) if self.step else ""
         return f"<p>{html.escape(repr(self))}</p>{latest}"
 
-# %% ../../nbs/engine/run.ipynb #6780f275
+# %% ../../nbs/engine/run.ipynb #3dbbf95f
 def _length(task: Task, steps: int | None, epochs: int | None, accumulate: int) -> int:
     if epochs is None:
         return whole("steps", 1000 if steps is None else steps, 1, MAX_STEPS)
@@ -285,17 +286,18 @@ def _begin(task: Task, config: OptimizerConfig, setup: Setup, device: torch.devi
         warnings.warn(f"This run trains, but cannot be rewound: {task.train.limit}.", stacklevel=3)
     with _memory_guard("while setting up"):
         trainer = Trainer(task, task.make_model(setup.seed, device), setup, device)
-        if any(map(nn.parameter.is_lazy, trainer.tensors().values())):
+        if any(map(nn.parameter.is_lazy, tensors_of(trainer.model).values())):
             with trainer.isolated("shapes"), torch.no_grad():  # lazy layers need to see a batch
                 task.loss(trainer.model.eval(), trainer.train_feed.batches(setup.seed, 0)[0])
         trainer.use(config, 0)
-    return Timeline(trainer, config, trainer.capture(0, 0))
+        return Timeline(trainer, config, trainer.capture(0, 0))
 
-# %% ../../nbs/engine/run.ipynb #339150cd
+# %% ../../nbs/engine/run.ipynb #c3cd29d2
 @contextmanager
 def _memory_guard(when: str) -> Iterator[None]:
     try:
-        yield
+        with torch.inference_mode(False):  # tensors made in that mode could never be trained
+            yield
     except torch.OutOfMemoryError as error:
         raise OptexploreError(
             f"The device ran out of memory {when}. Nothing is lost. Free some memory and go on, "

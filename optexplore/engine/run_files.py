@@ -34,7 +34,7 @@ from ..storage import PathLike, as_path, atomic_write
 
 FORMAT, VERSION = "optexplore.run", 1
 
-# %% ../../nbs/engine/run_files.ipynb #d8f8b43f
+# %% ../../nbs/engine/run_files.ipynb #265195de
 def pack(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     """`value` as strict JSON data. Its tensors go into `tensors`."""
     if isinstance(value, torch.Tensor):
@@ -50,7 +50,7 @@ def pack(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
         return {"float": str(value)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    raise OptexploreError(f"The optimizer holds {brief(value)}, which a file cannot store.")
+    raise OptexploreError(f"The run's state holds {brief(value)}, which a file cannot store.")
 
 
 def unpack(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
@@ -66,21 +66,29 @@ def unpack(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
         return {key: unpack(item, tensors) for key, item in content}
     return tuple(unpack(content, tensors)) if tag == "tuple" else float(content)
 
-# %% ../../nbs/engine/run_files.ipynb #37483c57
+# %% ../../nbs/engine/run_files.ipynb #7d0e2328
 def _shapes(run: Run) -> dict[str, list[int]]:
     return {name: list(param.shape) for name, param in run.model.named_parameters()}
 
 
+def _modules(run: Run) -> list[str]:
+    return [type(module).__name__ for module in run.model.modules()][1:]
+
+
 def save_run(run: Run, path: PathLike) -> None:
-    timeline = run.timeline
+    timeline, shapes = run.timeline, _shapes(run)
     now = timeline.settled().capture(run.step, timeline.applied, whole=True)
     tensors = {f"model/{name}": tensor for name, tensor in now.tensors.items()}
-    tensors |= {f"initial/{name}": tensor for name, tensor in timeline.snapshots[0].tensors.items()}
+    first = timeline.snapshots[0]
+    for name, tensor in first.tensors.items():  # a weight that has not moved is stored once
+        if name not in shapes or not torch.equal(tensor, now.tensors[name]):
+            tensors[f"initial/{name}"] = tensor
     record = {
         "format": FORMAT,
         "version": VERSION,
         "task": {"name": run.task.name, "recipe": run.task.recipe, "data": run.task.fingerprint},
-        "shapes": _shapes(run),
+        "shapes": shapes,
+        "modules": _modules(run),
         "config": timeline.config.to_dict(),
         "setup": asdict(run.setup),
         "environment": run.environment,
@@ -91,6 +99,7 @@ def save_run(run: Run, path: PathLike) -> None:
         **{key: getattr(timeline, key) for key in ("step", "applied", "ends", "diverged_at")},
         "optimizer": pack(now.optimizer, tensors),
         "scaler": now.scaler,
+        "extra": pack([first.extra, now.extra], tensors),
     }
     try:
         text = json.dumps(record, indent=1, allow_nan=False)
@@ -102,13 +111,15 @@ def save_run(run: Run, path: PathLike) -> None:
         archive.writestr("run.json", text)
         archive.writestr("history.csv", run.history.to_csv(index=False))
         archive.writestr("layers.csv", run.layers.to_csv(index=False))
-        dense = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        dense = {name: tensor.to_dense().contiguous() for name, tensor in tensors.items()}
         archive.writestr("tensors.safetensors", safetensors.torch.save(dense))
 
-# %% ../../nbs/engine/run_files.ipynb #3763f4f1
+# %% ../../nbs/engine/run_files.ipynb #ac94eae1
 class _Record(BaseModel):
     task: dict[str, Any]
     shapes: dict[str, list[int]]
+    modules: list[str]
+    extra: tuple[Any, Any]
     config: dict[str, Any]
     setup: Setup
     environment: dict[str, Any]
@@ -158,7 +169,7 @@ def load_run(path: PathLike, task: Task | str | None, optimizer: Any, device: An
     )
     config = _config(record["config"], given, path)
     run = Run(_task(saved_task, task, path), config, steps, device=device, **setup)
-    if _shapes(run) != record["shapes"]:
+    if (_shapes(run), _modules(run)) != (record["shapes"], record["modules"]):
         raise OptexploreError(f"{path} was saved from another model than this task's.", "task")
     _put_back(run, record, tensors, state, given, path)
     run.timeline.history = history
@@ -183,8 +194,11 @@ def _put_back(
     ]
     for key in ("step", "applied", "ends", "diverged_at"):
         setattr(timeline, key, record[key])
-    now = Snapshot(timeline.step, timeline.applied, under("model/"), state, record["scaler"])
-    timeline.snapshots, timeline.stale = [Snapshot(0, 0, under("initial/")), now], True
+    weights, extras = under("model/"), unpack(record["extra"], tensors)
+    initial = {name: weights[name] for name in record["shapes"]} | under("initial/")
+    now = Snapshot(timeline.step, timeline.applied, weights, state, record["scaler"], extras[1])
+    timeline.snapshots = [Snapshot(0, 0, initial, extra=extras[0]), now]
+    timeline.trainer.initial, timeline.stale = initial, True
     timeline.settled()
     changes = [
         f"{key} {record['environment'][key]} is now {run.environment[key]}"

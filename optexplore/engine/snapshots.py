@@ -15,7 +15,7 @@ from ..problems.data import tensors_in
 
 MOST = 48  # so that a small model's memory stays flat too
 
-# %% ../../nbs/engine/snapshots.ipynb #74fb4fdc
+# %% ../../nbs/engine/snapshots.ipynb #7a3d9b3b
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     """A run's state after `step` steps and its first `edits` edits."""
@@ -25,6 +25,7 @@ class Snapshot:
     tensors: dict[str, torch.Tensor]
     optimizer: dict[str, Any] | None = None  # None before anything has happened
     scaler: dict[str, Any] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)  # from modules' `get_extra_state`
 
     @property
     def size(self) -> int:

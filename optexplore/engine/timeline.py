@@ -39,13 +39,13 @@ class Edit:
         )
         return ", ".join(values) + ("" if self.group is None else f" in {self.group}")
 
-# %% ../../nbs/engine/timeline.ipynb #f6233d9b
+# %% ../../nbs/engine/timeline.ipynb #1bf29e02
 class Timeline:
     """A trainer, with what is needed to move it to any step up to the present."""
 
     def __init__(self, trainer: Trainer, config: OptimizerConfig, first: Snapshot) -> None:
         self.trainer, self.config = trainer, config
-        self.snapshots = [first]
+        self.snapshots, trainer.initial = [first], first.tensors
         self.edits: list[Edit] = []
         self.history = History()
         self.ends = [trainer.setup.planned_steps]  # every length that the run has had
@@ -66,7 +66,7 @@ class Timeline:
             start, trainer = usable[-1], self.trainer
             with trainer.isolated(), torch.enable_grad():
                 trainer.restore(start, self.config_after(start.edits))
-                trainer.model.train()
+                trainer.train_mode()
                 done = start.edits
                 for step in range(start.step, self.step + 1):
                     while done < self.applied and self.edits[done].step <= step:
@@ -95,7 +95,7 @@ class Timeline:
         trainer = self.settled()
         every, block = trainer.setup.eval_every, 1 if trainer.device.type == "cpu" else BLOCK
         with trainer.isolated(), torch.enable_grad():
-            trainer.model.train()
+            trainer.train_mode()
             try:
                 while self.step < target and self.diverged_at is None:
                     started, step, self.stale = time.perf_counter(), self.step, True

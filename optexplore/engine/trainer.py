@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRECISIONS', 'Setup', 'layer_norms', 'Trainer']
 
-# %% ../../nbs/engine/trainer.ipynb #e2c45a7c
+# %% ../../nbs/engine/trainer.ipynb #01519d38
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import model_state
 from .devices import determinism
 from .feed import Feed
 from .history import LAYER_COLUMNS, read
@@ -60,7 +61,7 @@ def layer_norms(before: dict[str, torch.Tensor], model: nn.Module) -> dict[Any, 
         norms["update_ratio"] = moved / size
     return norms
 
-# %% ../../nbs/engine/trainer.ipynb #8347d7b9
+# %% ../../nbs/engine/trainer.ipynb #2fafd337
 class Trainer:
     """The moving parts of a run."""
 
@@ -72,11 +73,19 @@ class Trainer:
         self.valid_feed = task.valid and Feed(task.valid, device, dtype)
         self.steps_per_epoch = self.train_feed.steps_per_epoch(setup.accumulate)
         self.scaler = self._new_scaler()
+        self.initial: model_state.Tensors = {}
+        # A layer that the user has put in eval mode, within a model that is training, stays so.
+        self._resting = [n for n, m in model.named_modules() if model.training and not m.training]
+
+    def train_mode(self) -> None:
+        self.model.train()
+        for name in self._resting:
+            self.model.get_submodule(name).training = False
 
     def twin(self) -> "Trainer":
         """A trainer with its own copy of the model, and the same data. Restore it before use."""
         other = copy.copy(self)
-        other.model, other.train_feed = copy_module(self.model), copy.copy(self.train_feed)
+        other.model, other.train_feed = copy_module(self.model), self.train_feed.twin()
         return other
 
     def use(self, config: OptimizerConfig, step: int) -> None:
@@ -92,7 +101,11 @@ class Trainer:
     def isolated(self, purpose: str = "step") -> Iterator[None]:
         """A block in which the caller's random state and torch's switches are safe."""
         seed = derive(self.setup.seed, purpose)
-        with borrowed(seed, self.device), determinism(self.setup.deterministic):
+        with (
+            borrowed(seed, self.device),
+            determinism(self.setup.deterministic),
+            torch.inference_mode(False),
+        ):
             yield
 
     def step(self, step: int, detailed: bool = False) -> dict[Any, Any]:
@@ -132,63 +145,40 @@ class Trainer:
     def score(self, feed: Feed) -> dict[str, Any]:
         """The mean loss and metrics over all of a feed, in eval mode."""
         totals: dict[str, Any] = {}
-        count = 0
+        count: Any = 0
         with self.looking():
-            for batch in feed.everything():
-                size = batch_size_of(batch)
-                count += size
+            for batch in feed.everything(enlarge=self.task.plain_mean):
+                size = self.task.count(batch)
+                count = count + size
                 for name, value in self.task.measure(self.model, batch).items():
-                    value = (
-                        value.float() if torch.is_tensor(value) and value.itemsize < 4 else value
-                    )
-                    totals[name] = totals.get(name, 0) + value * size
+                    small = torch.is_tensor(value) and value.itemsize < 4
+                    part = (value.float() if small else value) * size
+                    # A batch whose labels are all ignored has a mean of NaN, and no weight.
+                    part = part.where(size > 0, 0) if torch.is_tensor(size) else part
+                    totals[name] = totals.get(name, 0) + part
         return {name: total / count for name, total in totals.items()}
 
     @contextmanager
     def looking(self) -> Iterator[None]:
         """A block for using the model without training it."""
-        modes = [(module, module.training) for module in self.model.modules()]
         reseed(derive(self.setup.seed, "evaluate"), self.device)
-        try:
-            self.model.eval()
-            with torch.no_grad(), self.opt.averaged(), self._autocast():
-                yield
-        finally:
-            for module, training in modes:
-                module.training = training
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """The model's parameters and buffers by name, each tied one once."""
-        return {**dict(self.model.named_parameters()), **dict(self.model.named_buffers())}
+        with model_state.in_eval_mode(self.model), self.opt.averaged(), self._autocast():
+            yield
 
     def capture(self, step: int, edits: int, whole: bool = False) -> Snapshot:
-        """A copy of the state. Frozen parameters cannot change, so they need only be in one."""
-
-        def keep(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor if tensor.is_meta else tensor.cpu()
-
-        tensors = {
-            name: tensor.detach().clone() if tensor.is_cpu else keep(tensor.detach())
-            for name, tensor in self.tensors().items()
-            if whole or tensor.requires_grad or not isinstance(tensor, nn.Parameter)
-        }
+        """A copy of the state. Unless `whole`, it leaves frozen weights to the initial one."""
+        tensors = model_state.copy_out(self.model, {} if whole else self.initial)
+        extra = model_state.extra_state(self.model)
         if step == edits == 0:
-            return Snapshot(0, 0, tensors)
+            return Snapshot(0, 0, tensors, extra=extra)
+        state = map_tensors(model_state.to_main_memory, self.opt.state_dict())
         scaler = self.scaler.state_dict() if self.scaler else {}
-        return Snapshot(step, edits, tensors, map_tensors(keep, self.opt.state_dict()), scaler)
+        return Snapshot(step, edits, tensors, state, scaler, extra)
 
-    @torch.no_grad()
     def restore(self, snapshot: Snapshot, config: OptimizerConfig) -> None:
         """Go back to a snapshot, which was taken under `config`."""
-        ours = self.tensors()
-        for name, saved in snapshot.tensors.items():
-            if name in ours and ours[name].shape == saved.shape:
-                ours[name].copy_(saved)
-            else:  # a buffer that the model creates or resizes as it goes
-                owner, _, attribute = name.rpartition(".")
-                setattr(
-                    self.model.get_submodule(owner), attribute, saved.to(self.device, copy=True)
-                )
+        frozen = {n: self.initial[n] for n, _ in self.model.named_parameters() if n in self.initial}
+        model_state.put_back(self.model, frozen | snapshot.tensors, snapshot.extra, self.device)
         self.use(config, 0)
         self.scaler = self._new_scaler()
         if snapshot.optimizer is not None:

@@ -47,7 +47,7 @@ def save_config(config: OptimizerConfig | str, path: PathLike) -> None:
     with atomic_write(path) as file:
         file.write(text.encode())
 
-# %% ../../nbs/integrations/config_files.ipynb #8e20f8a2
+# %% ../../nbs/integrations/config_files.ipynb #6d3dfde3
 def _find_block(data: Any) -> Key | None:
     """Where a NeMo file has its optimizer, or None for a file that is one config."""
     if not isinstance(data, dict) or not data:
@@ -68,6 +68,8 @@ def _load(path: Path, overrides: Any) -> tuple[OptimizerConfig, list[str]]:
         lowered = tuple(part.lower() for part in key)
         inside = lowered[: len(block or ())] == (block or ()) or lowered == ("trainer", "max_steps")
         parent = Document(data).raw(key[:-1])[1]
+        if lowered[-2:-1] == ("schedule",) and isinstance(parent, str):  # written as just a name
+            data = overridden(data, key[:-1], {"name": parent})
         if not inside and spelling(parent, key[-1]) is ABSENT:
             hint = suggest(dotted(key), [dotted((*(block or ()), key[-1]))])
             raise OptexploreError(f"The override {dotted(key)} matches nothing in the file. {hint}")

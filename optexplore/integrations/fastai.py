@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['spread', 'knob_names', 'FastaiOptimizer', 'steer_for_fastai', 'for_fastai']
 
-# %% ../../nbs/integrations/fastai.ipynb #c1bdc2c3
+# %% ../../nbs/integrations/fastai.ipynb #1386cb9d
 import functools
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -45,7 +46,7 @@ def knob_names(config: OptimizerConfig) -> dict[str, str]:
     }
     return {theirs.get(name, name): name for name in live if not name.startswith("clip_")}
 
-# %% ../../nbs/integrations/fastai.ipynb #5623678c
+# %% ../../nbs/integrations/fastai.ipynb #c382c643
 class FastaiOptimizer:
     """What `ox.for_fastai(cfg)` gives a `Learner`. `optimizer` is the real one."""
 
@@ -60,6 +61,7 @@ class FastaiOptimizer:
         self.frozen_idx, self._rate_moves = 0, 0
         self._built: Optimizer | None = None
         self._passed_on: list[dict[str, Any]] = []
+        self._last_rates: list[Any] = []
         if lr is not None:
             self.set_hyper("lr", lr)
 
@@ -154,14 +156,25 @@ class FastaiOptimizer:
                 "Use learn.fit, or cfg.replace(schedule=None).",
                 "schedule",
             )
-        if "lr" not in self.names and self.config.lr is not None:
-            self._set_first_rate()
+        if self.config.scheduled and opt.steps_taken == self.clock["total_steps"]:
+            warnings.warn(
+                f"The config's schedule is over, and holds lr={opt.rates[0]:.3g}. To run it again, "
+                "pass reset_opt=True to fit.",
+                stacklevel=2,
+            )
+        if "lr" not in self.names or self.config.lr is None:
+            self._fix_rate()
 
-    def _set_first_rate(self) -> None:
-        """Rprop's rate is only its first step, so it is passed on until then."""
-        if self.optimizer.steps_taken == 0:
-            for index, hypers in enumerate(self.hypers):
-                steer_for_fastai(self.optimizer, f"{index}", {"lr": float(hypers["lr"])})
+    def _fix_rate(self) -> None:
+        """Rprop's rate is only its first step, and Adafactor's relative step has none."""
+        rates = [hypers["lr"] for hypers in self.hypers]
+        if self.optimizer.steps_taken == 0 and self.config.lr is not None:
+            for index, rate in enumerate(rates):
+                steer_for_fastai(self.optimizer, f"{index}", {"lr": float(rate)})
+        elif self._last_rates and rates != self._last_rates:
+            message = f"fastai is moving the rate, which has no effect on {self.config!r}."
+            warnings.warn(message, stacklevel=2)
+        self._last_rates = rates
 
 
 def steer_for_fastai(opt: Optimizer, group: str, changes: dict[str, float]) -> None:

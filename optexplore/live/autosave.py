@@ -19,7 +19,7 @@ from ..storage import PathLike, as_path, home_folder
 KEPT = 5  # folders for each task
 _STAMP = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 
-# %% ../../nbs/live/autosave.ipynb #048ae6a5
+# %% ../../nbs/live/autosave.ipynb #67ec0d41
 class Autosave:
     """Where one dashboard's runs are saved, and what earlier ones left."""
 
@@ -27,11 +27,13 @@ class Autosave:
         base = home_folder() / "autosave" if root is None else as_path(root).absolute()
         name = re.sub(r"[^\w-]", "_", task.name)[:40]
         self.shelf, self.seconds = base / f"{name}-{task.fingerprint}", seconds
+        self._own: list[Path] = []
         self.begin()
 
     def begin(self) -> None:
         """Start a new folder."""
         self.folder = self.shelf / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+        self._own.append(self.folder)
         self._saved: dict[int, tuple[int, int, int]] = {}
 
     def folders(self) -> list[Path]:
@@ -40,11 +42,11 @@ class Autosave:
         return sorted((f for f in found if _STAMP.fullmatch(f.name)), key=found.__getitem__)
 
     def save(self, runs: list[Run]) -> None:
-        """Write the runs that have changed, and clear out the oldest folders."""
+        """Write the runs that have changed, and clear out earlier dashboards' oldest folders."""
         for index, run in enumerate(runs):
             state = (run.step, len(run.edits), run.steps)
             if run.step and self._saved.get(index) != state:
                 run.save(self.folder / f"branch-{index + 1:03}.oxrun")
                 self._saved[index] = state
-        for old in self.folders()[:-KEPT]:
+        for old in [folder for folder in self.folders() if folder not in self._own][:-KEPT]:
             shutil.rmtree(old, ignore_errors=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['REPORT_SECONDS', 'CROWDED_SECONDS', 'Server', 'main']
 
-# %% ../../nbs/live/server.ipynb #d9c631fc
+# %% ../../nbs/live/server.ipynb #8da30379
 import linecache
 import os
 import pickle
@@ -15,8 +15,7 @@ import threading
 import time
 from typing import IO, Any
 
-import torch
-
+from ..engine.devices import set_switches
 from ..errors import OptexploreError
 from . import pipe
 from .session import Session, explain
@@ -35,7 +34,7 @@ def _watch_parent(parent: int) -> None:
         time.sleep(1)
     os._exit(0)
 
-# %% ../../nbs/live/server.ipynb #812c0e42
+# %% ../../nbs/live/server.ipynb #5ba6caae
 class Server:
     """Runs one session, for requests from `inbox`."""
 
@@ -70,8 +69,7 @@ class Server:
 
     def open(self, kernel: dict[str, Any], *arguments: Any) -> None:
         """Begin a session, under the settings of the kernel that would change its numbers."""
-        torch.set_num_threads(kernel["threads"])
-        torch.set_default_dtype(kernel["dtype"])
+        set_switches(kernel["switches"])
         linecache.cache.update(kernel["cells"])  # so that tracebacks show the notebook's lines
         self.session = Session(*arguments)
 

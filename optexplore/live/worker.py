@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['kernel_settings', 'cause_of_death', 'Worker']
 
-# %% ../../nbs/live/worker.ipynb #56026f2e
+# %% ../../nbs/live/worker.ipynb #831a3586
 import contextlib
 import itertools
 import linecache
@@ -21,17 +21,16 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import torch
-
+from ..engine.devices import read_switches
 from ..errors import OptexploreError
 from . import pipe
 from .report import Report
 
-# %% ../../nbs/live/worker.ipynb #457a0046
+# %% ../../nbs/live/worker.ipynb #944b1c42
 def kernel_settings() -> dict[str, Any]:
     """What a worker must copy from this process to get the same numbers and tracebacks."""
     cells = {k: v for k, v in list(linecache.cache.items()) if len(v) == 4 and v[1] is None}
-    return {"threads": torch.get_num_threads(), "dtype": torch.get_default_dtype(), "cells": cells}
+    return {"switches": read_switches(), "cells": cells}
 
 
 def cause_of_death(code: int, output: str) -> str:

@@ -67,8 +67,9 @@ def make_backend(config: OptimizerConfig, groups: list[dict[str, Any]]) -> torch
     except (ValueError, TypeError, AssertionError) as error:
         raise OptexploreError(f"{cls.__name__} refused these parameters: {error}") from error
 
-# %% ../../nbs/optim/backend.ipynb #28bf3cc4
-def _can_fuse(param: torch.Tensor, grad: torch.Tensor) -> bool:
+# %% ../../nbs/optim/backend.ipynb #f0fbf97d
+def _can_fuse(param: torch.Tensor, grad: torch.Tensor, state: Any) -> bool:
+    mean = state.get("exp_avg", param) if state else param
     return (
         (param.is_cpu or param.is_cuda)
         and param.is_floating_point()
@@ -76,6 +77,8 @@ def _can_fuse(param: torch.Tensor, grad: torch.Tensor) -> bool:
         and grad.dtype == param.dtype
         and param.is_contiguous()
         and grad.is_contiguous()
+        and mean.is_contiguous()
+        and mean.shape == param.shape == grad.shape  # a resized weight would overrun its state
     )
 
 
@@ -83,7 +86,8 @@ def make_safe(backend: torch.optim.Optimizer) -> None:
     """Prepare one of torch's optimizers for the gradients that it is about to see."""
     for group in backend.param_groups:
         if group.get("fused"):
-            if not all(p.grad is None or _can_fuse(p, p.grad) for p in group["params"]):
+            stepped = [param for param in group["params"] if param.grad is not None]
+            if not all(_can_fuse(p, p.grad, backend.state.get(p)) for p in stepped):
                 group["fused"] = False
                 for state in filter(None, map(backend.state.get, group["params"])):
                     state["step"] = state["step"].cpu()  # where the ordinary kernel keeps it
@@ -92,7 +96,7 @@ def make_safe(backend: torch.optim.Optimizer) -> None:
                 if "momentum_buffer" not in state:
                     state["momentum_buffer"] = torch.zeros_like(state["square_avg"])
 
-# %% ../../nbs/optim/backend.ipynb #0ec47fd0
+# %% ../../nbs/optim/backend.ipynb #8e67426c
 def fused_adam_step(backend: torch.optim.Optimizer) -> bool:
     """Step a fused Adam or AdamW on the CPU, if it is the ordinary case. Returns whether it was."""
     calls: list[Any] = []
@@ -105,7 +109,7 @@ def fused_adam_step(backend: torch.optim.Optimizer) -> bool:
             grads, state = [p.grad for p in params], [states.get(p) for p in params]
             dtype = params[0].dtype
             alike = all(p.is_cpu and p.dtype is dtype for p in params) and all(state)
-            if not (alike and all(map(_can_fuse, params, grads))):
+            if not (alike and all(map(_can_fuse, params, grads, state))):
                 return False
             calls.append((group, params, grads, state))
     for group, params, grads, state in calls:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Groups', 'Group']
 
-# %% ../../nbs/optim/groups.ipynb #6bdf4069
+# %% ../../nbs/optim/groups.ipynb #7d20856f
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
@@ -13,10 +13,10 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from ..errors import OptexploreError, brief
-from .config import Config, plain
+from .config import Config, as_meant, plain
 from .knobs import Knob, NonNegative
 
-# %% ../../nbs/optim/groups.ipynb #da67d89d
+# %% ../../nbs/optim/groups.ipynb #e30c9267
 class Group(Config):
     """The parameters whose names match, with their own rate multiplier and options.
 
@@ -28,10 +28,12 @@ class Group(Config):
     lr_mult: Annotated[NonNegative, Knob("Its rate over the config's", 1e-3, 10, "log")] = 1.0
     overrides: Annotated[dict[str, Any], Knob("Any other keyword: its own options")] = Field({})
 
-    def __init__(self, match: str | None = None, **options: Any) -> None:
+    def __init__(self, match: str | None = None, *unnamed: Any, **options: Any) -> None:
         label = options.pop("name", None) or options.pop("label", None) or match
         own = {"match": match, "label": label, "lr_mult": options.pop("lr_mult", 1.0)}
-        super().__init__(**own, overrides=plain({**options.pop("overrides", {}), **options}))
+        overrides = {**options.pop("overrides", {}), **options}
+        overrides = {name: plain(as_meant(value)) for name, value in overrides.items()}
+        super().__init__(*unnamed, **own, overrides=overrides)
 
     def holds(self, name: str) -> bool:
         """Whether the parameter called `name` matches."""

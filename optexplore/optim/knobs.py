@@ -6,7 +6,8 @@
 __all__ = ['Number', 'Positive', 'NonNegative', 'Share', 'Decay', 'Count', 'Length', 'Rate', 'Eps', 'WeightDecay', 'Momentum',
            'Betas', 'Maximize', 'Knob', 'describe']
 
-# %% ../../nbs/optim/knobs.ipynb #f90b37d9
+# %% ../../nbs/optim/knobs.ipynb #492fc339
+import re
 from dataclasses import dataclass, replace
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -14,11 +15,17 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BeforeValidator, Field
 from pydantic.fields import FieldInfo
 
-# %% ../../nbs/optim/knobs.ipynb #642c4718
+# %% ../../nbs/optim/knobs.ipynb #e8c8e8c9
 def _not_a_switch(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number, not true or false")
     return value
+
+
+def _counted(value: Any) -> Any:
+    """YAML leaves `1e3` as text."""
+    spelt = isinstance(value, str) and re.fullmatch(r"\s*[\d.]+[eE]\+?\d\s*", value)
+    return float(value) if spelt else _not_a_switch(value)
 
 
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
@@ -26,7 +33,7 @@ Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 Decay = Annotated[Number, Field(ge=0, lt=1)]
-Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_counted), Field(ge=0)]
 Length = Annotated[Count, Field(ge=1)]
 
 # %% ../../nbs/optim/knobs.ipynb #2dec3045
@@ -100,11 +107,11 @@ def _typed(knob: Knob, annotation: Any) -> Knob:
         return replace(knob, kind="int")
     return replace(knob, kind="bool" if bool in types else "other")
 
-# %% ../../nbs/optim/knobs.ipynb #c490d48a
+# %% ../../nbs/optim/knobs.ipynb #bafba1b2
 def _ranged(knob: Knob, default: Any) -> Knob:
     if knob.low is not None or knob.kind not in ("float", "int"):
         return knob
-    value = default if isinstance(default, int | float) else 0
+    value = default if isinstance(default, int | float) and abs(default) < 1e300 else 0
     if knob.kind == "int":
         return replace(knob, low=0, high=max(10, 4 * value))
     if value < 0:

@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['class_path', 'Outside', 'config_class']
 
-# %% ../../nbs/optim/outside.ipynb #f2304a7e
+# %% ../../nbs/optim/outside.ipynb #e9c7484c
 import functools
 import inspect
+import math
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from ..errors import OptexploreError
 from . import knobs
 from .base import OptimizerConfig
+from .config import as_meant
 from .generated import generate, type_from_default
 
 # %% ../../nbs/optim/outside.ipynb #03b63e46
@@ -35,7 +37,7 @@ def _options(cls: type) -> dict[str, inspect.Parameter]:
     ours = {"defaults", "name", *OptimizerConfig.model_fields} - {"lr"}
     return {name: option for name, option in found.items() if name not in ours}
 
-# %% ../../nbs/optim/outside.ipynb #bad382f5
+# %% ../../nbs/optim/outside.ipynb #83adc38d
 _FAMILIAR = {
     "lr": knobs.Rate,
     "eps": knobs.Eps,
@@ -53,14 +55,17 @@ def _field(option: inspect.Parameter) -> tuple[Any, Any]:
         return _FAMILIAR[name], float(default)
     if name == "lr" and default is None:
         return Annotated[knobs.NonNegative | None, knobs.Knob("Rate", 1e-6, 1, "log")], None
-    if name == "betas" and kind == tuple[knobs.Number, knobs.Number]:
+    if name == "betas" and kind == tuple[knobs.Number, knobs.Number] and max(default) < 1:
         return knobs.Betas, default
+    if kind is Any or default == math.inf:
+        untyped = knobs.Knob(name.replace("_", " "), live=False, rare=True)
+        return Annotated[Any, BeforeValidator(as_meant), untyped], default
     if kind is int and "int" not in str(option.annotation):
         kind = int | knobs.Number  # `dampening=0` is a real number, written as a whole one
-    live = kind not in (bool, int, str, Any)
+    live = kind not in (bool, int, str)
     return Annotated[kind, knobs.Knob(name.replace("_", " "), live=live, rare=not live)], default
 
-# %% ../../nbs/optim/outside.ipynb #db90df17
+# %% ../../nbs/optim/outside.ipynb #fc25c058
 def class_path(cls: type) -> str:
     """A class's module and name."""
     in_torch = getattr(torch.optim, cls.__name__, None) is cls
@@ -93,7 +98,8 @@ class Outside(OptimizerConfig):
         return {name: getattr(self, name) for name in self.arguments}
 
     def to_dict(self) -> dict[str, Any]:
-        return {**super().to_dict(), "_target_": class_path(self.source)}
+        options = {k: "inf" if v == math.inf else v for k, v in super().to_dict().items()}
+        return {**options, "_target_": class_path(self.source)}
 
     def __repr__(self) -> str:
         options = "".join(f", {field}={value!r}" for field, value in self.changed().items())

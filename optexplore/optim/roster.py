@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Member', 'members_of', 'Home', 'make_home', 'split', 'Roster', 'in_home']
 
-# %% ../../nbs/optim/roster.ipynb #6a440fe8
+# %% ../../nbs/optim/roster.ipynb #7e8e668d
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from torch import nn
 
 from ..errors import OptexploreError, brief
 from .base import OptimizerConfig, group_options
+from .groups import Group
 
 # %% ../../nbs/optim/roster.ipynb #950c9ca4
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def members_of(source: Any) -> list[Member]:
 def _is_named(item: Any) -> bool:
     return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
 
-# %% ../../nbs/optim/roster.ipynb #f7e266dc
+# %% ../../nbs/optim/roster.ipynb #f94b1c05
 @dataclass(frozen=True)
 class Home:
     """A group's name and its own options."""
@@ -72,7 +73,7 @@ class Home:
 def make_home(config: OptimizerConfig, name: str, given: Mapping[str, Any]) -> Home:
     """A home with checked options. An optimizer from elsewhere may have keys of its own."""
     options = dict(given)
-    multiplier = options.pop("lr_mult", 1.0)
+    multiplier = Group(name or "*", lr_mult=options.pop("lr_mult", 1.0)).lr_mult
     foreign = hasattr(config, "source")
     extra = [key for key in options if key == "initial_lr" or (foreign and key not in vars(config))]
     kept = {key: options.pop(key) for key in extra}
@@ -97,7 +98,7 @@ def split(config: OptimizerConfig, home: Home, members: list[Member]) -> list[di
         groups[name]["params"].append(member.param)
     return [groups[name] for name in sorted(groups)]
 
-# %% ../../nbs/optim/roster.ipynb #907e2fa2
+# %% ../../nbs/optim/roster.ipynb #b229044b
 class Roster:
     """Which parameters an optimizer has, by which names, and in which groups."""
 
@@ -165,6 +166,10 @@ class Roster:
         """Whether the module has gained, lost or replaced a parameter or a submodule."""
         now = [item for held in self._watched for item in held.values()]
         return len(now) != len(self._contents) or any(map(operator.is_not, now, self._contents))
+
+    def forget(self) -> None:
+        """Have `changed` say yes, until the parameters are sorted again."""
+        self._contents = []
 
     def _check_patterns(self, groups: list[dict[str, Any]]) -> None:
         for wanted in self.config.groups:

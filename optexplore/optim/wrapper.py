@@ -34,7 +34,7 @@ def _shared(name: str) -> Any:
         lambda self, value: setattr(self.backend, name, value),
     )
 
-# %% ../../nbs/optim/wrapper.ipynb #aa3dd2f6
+# %% ../../nbs/optim/wrapper.ipynb #2ecba4bc
 class Optimizer(torch.optim.Optimizer):
     """A torch optimizer with its schedule and clipping built in. Make one with `cfg.build`."""
 
@@ -136,6 +136,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def observe(self, metric: float | torch.Tensor) -> None:
         """Tell a plateau schedule the latest validation metric. Other schedules ignore it."""
+        if not hasattr(metric, "__float__"):
+            raise OptexploreError(f"metric={brief(metric)} should be a number.", "metric")
         self.steering.observe(float(metric))
         self.steering.write(self.param_groups)
 
@@ -152,20 +154,19 @@ class Optimizer(torch.optim.Optimizer):
     def members(self) -> dict[str, list[str]]:
         """For each group, the names of its parameters, or their shapes if they have none."""
         _follow_module(self)
-        names = self.roster.names
-        return {
-            group["name"]: [names.get(param) or str(list(param.shape)) for param in group["params"]]
-            for group in self.param_groups
-        }
+        members: dict[str, list[str]] = {}
+        for group in self.param_groups:
+            members.setdefault(group["name"], []).extend(_names_in(self, group))
+        return members
 
     def clip_grad_value(self, limit: float) -> None:
         """Cut every element of the present gradients off at plus or minus `limit`."""
-        self.steering.current.replace(clip_value=limit)
+        limit = self.steering.current.replace(clip_value=limit or 0).get("clip_value")
         clipping.clip_by_value(clipping.gradients(self.trainable_parameters()), limit)
 
     def clip_grad_norm(self, limit: float) -> torch.Tensor:
         """Scale the present gradients to a joint length of at most `limit`. Returns the old one."""
-        self.steering.current.replace(clip_norm=limit)
+        limit = self.steering.current.replace(clip_norm=limit or 0).get("clip_norm")
         return clipping.clip_by_norm(clipping.gradients(self.trainable_parameters()), limit)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -174,20 +175,21 @@ class Optimizer(torch.optim.Optimizer):
 
     def eval(self) -> None:
         """Put the weights that are meant for evaluation into the model, until `train()`."""
+        self._evaluating = True
         _swap_in_average(self)
 
     def train(self) -> None:
         """Put the training weights back after `eval()`."""
         for param, weights in self.set_aside.items():
             param.data.copy_(weights)
-        self.set_aside = {}
+        self.set_aside, self._evaluating = {}, False
         if self._foreign and hasattr(self.backend, "train"):
             self.backend.train()
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """`eval()` for the length of a `with` block. Only schedule-free optimizers need it."""
-        already = bool(self.set_aside)
+        already = self._evaluating or bool(self.set_aside)
         self.eval()
         try:
             yield
@@ -225,15 +227,15 @@ class Optimizer(torch.optim.Optimizer):
 
     def __repr__(self) -> str:
         lines = [f"  {name}: {options}\n    {members}" for name, options, members in _rows(self)]
-        return "\n".join([f"{self.config!r} at step {self.steps_taken}", *lines])
+        return "\n".join([_title(self), *lines])
 
     def _repr_html_(self) -> str:
         cell = '<td style="text-align:left">{}</td>'
         rows = ["".join(cell.format(html.escape(text)) for text in row) for row in _rows(self)]
-        title = html.escape(f"{self.config!r} at step {self.steps_taken}")
+        title = html.escape(_title(self))
         return f"<code>{title}</code><table><tr>{'<tr>'.join(rows)}</table>"
 
-# %% ../../nbs/optim/wrapper.ipynb #50e17750
+# %% ../../nbs/optim/wrapper.ipynb #5561f407
 def _step(opt: Optimizer, closure: Callable[[], Any] | None) -> Any:
     if opt.set_aside:
         raise OptexploreError("The model holds the averaged weights. Call opt.train() to go on.")
@@ -245,7 +247,7 @@ def _step(opt: Optimizer, closure: Callable[[], Any] | None) -> Any:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        norm = clipping.clip(opt.param_groups, opt.steering.current, opt.measure_grad_norm)
+        norm = clipping.clip(opt.param_groups, opt.steering.limits(), opt.measure_grad_norm)
         if not losses:
             latest = opt._next_loss if loss is None else loss
             opt.last_loss = latest.detach() if isinstance(latest, torch.Tensor) else latest
@@ -285,7 +287,7 @@ def _resume(opt: Optimizer) -> None:
             for group, rate in zip(opt.param_groups, rates, strict=True):
                 group["lr"] = rate
 
-# %% ../../nbs/optim/wrapper.ipynb #d0964571
+# %% ../../nbs/optim/wrapper.ipynb #0f2e270a
 def _follow_module(opt: Optimizer) -> None:
     if not opt.roster.changed():
         return
@@ -302,6 +304,12 @@ def _follow_module(opt: Optimizer) -> None:
         existing = [ours for ours in opt.param_groups if ours["name"] == group["name"]]
         if existing:
             existing[0]["params"].extend(group["params"])
+        elif group["params"] and "initial_lr" in opt.param_groups[0]:
+            opt.roster.forget()
+            raise OptexploreError(
+                f"The model's new parameters need a new group, {group['name']!r}, which the torch "
+                "scheduler does not know. Build both again, or put the schedule in the config."
+            )
         elif group["params"]:
             _add_group(opt, group)
     if isinstance(opt.backend, torch.optim.LBFGS) and gone | (opt.roster.names.keys() - before):
@@ -320,7 +328,7 @@ def _add_group(opt: Optimizer, group: dict[str, Any]) -> None:
     opt.steering.dials.append(dial)
     opt.steering.write(opt.param_groups)
 
-# %% ../../nbs/optim/wrapper.ipynb #a00ad253
+# %% ../../nbs/optim/wrapper.ipynb #85612998
 @torch.no_grad()
 def _swap_in_average(opt: Optimizer) -> None:
     if opt._foreign and hasattr(opt.backend, "eval"):
@@ -346,9 +354,19 @@ class _Bystander(LRScheduler):
         self._last_lr = [*self.optimizer.rates]
 
 
+def _names_in(opt: Optimizer, group: dict[str, Any]) -> list[str]:
+    return [opt.roster.names.get(param) or str(list(param.shape)) for param in group["params"]]
+
+
+def _title(opt: Optimizer) -> str:
+    given, now = vars(opt.config.bare()), vars(opt.steering.current)
+    changes = "".join(f", now {k}={value!r}" for k, value in now.items() if value != given[k])
+    return f"{opt.config!r} at step {opt.steps_taken}{changes}"
+
+
 def _rows(opt: Optimizer) -> list[tuple[str, str, str]]:
     usual, rows = opt.steering.current.hyperparameters(), []
-    members = opt.members
+    _follow_module(opt)
     for group, dial in zip(opt.param_groups, opt.steering.dials, strict=True):
         own = {k: group[k] for k, v in usual.items() if k != "fused" and group.get(k, v) != v}
         own.pop("lr", None)
@@ -357,7 +375,7 @@ def _rows(opt: Optimizer) -> list[tuple[str, str, str]]:
             *([] if rate is None else [f"lr={rate:.3g}"]),
             *(f"{k}={v!r}" for k, v in own.items()),
         ]
-        names = members[group["name"]]
+        names = _names_in(opt, group)
         more = f", and {len(names) - 40} more" if len(names) > 40 else ""
         rows.append((group["name"], ", ".join(options), ", ".join(names[:40]) + more))
     return rows

@@ -98,7 +98,7 @@ class Source:
         else:
             yield from map(self.take, torch.arange(self.size).split(size))
 
-# %% ../../nbs/problems/data.ipynb #97fe953e
+# %% ../../nbs/problems/data.ipynb #ef0b8f75
 def _tensor(name: str, value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _tensor(name, item) for key, item in value.items()}
@@ -157,6 +157,10 @@ def make_source(name: str, data: Any, batch_size: int) -> Source:
         isinstance(data, list) and len(data) == 2 and all(isinstance(x, is_array) for x in data)
     ):
         source = _from_tensors(name, data, batch_size)
+    elif hasattr(data, "iloc"):
+        raise OptexploreError(
+            f"{name} is a table. Say which columns are which: (frame[inputs], frame[target]).", name
+        )
     elif isinstance(data, torch_data.IterableDataset):
         source = _from_loader(name, torch_data.DataLoader(data, batch_size))
     elif isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, str):
@@ -173,10 +177,12 @@ def make_source(name: str, data: Any, batch_size: int) -> Source:
         raise OptexploreError(f"{name} has no examples.", name)
     return source
 
-# %% ../../nbs/problems/data.ipynb #cd9964b4
+# %% ../../nbs/problems/data.ipynb #c49abe8d
 def fingerprint(source: Source) -> str:
     """A short hash of a source's data."""
     digest = hashlib.blake2b(f"{source.size} {source.batch_size}".encode(), digest_size=8)
+    if not source.shuffle or source.drop_last:
+        digest.update(f"{source.shuffle} {source.drop_last}".encode())
     sample = source.tensors
     if source.dataset is not None and source.size:
         with borrowed(0):

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Task', 'copy_module', 'accuracy']
 
-# %% ../../nbs/problems/task.ipynb #779e780a
+# %% ../../nbs/problems/task.ipynb #34070a52
 import copy
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,10 +17,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from ..errors import OptexploreError, brief, whole
-from .data import fingerprint, make_source
+from .data import batch_size_of, fingerprint, make_source
 from .randomness import CPU, borrowed
 
-# %% ../../nbs/problems/task.ipynb #ff960013
+# %% ../../nbs/problems/task.ipynb #1a37d5fd
 class Task:
     """What to train.
 
@@ -68,6 +69,8 @@ class Task:
         self.criterion = F.cross_entropy if criterion is None else criterion
         self.train = make_source("train", train, whole("batch_size", batch_size, 1))
         self.batch_size = self.train.batch_size
+        if criterion is None and loss_fn is None and isinstance(self.train.tensors, tuple):
+            _check_classes(self.train.tensors[-1])
         self.valid = None if valid is None else make_source("valid", valid, self.batch_size)
         self.name = name or str(getattr(model, "__name__", type(model).__name__)).strip("<>")
         self.recipe: tuple[str, dict[str, Any]] | None = None  # how `ox.task` made it, if it did
@@ -88,13 +91,28 @@ class Task:
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         """The loss and every metric on one batch."""
-        classifies = self.loss_fn is None and (
+        free = {"accuracy": accuracy} if self.classifies else {}
+        return _score(self, model, batch, free, self.metrics)
+
+    def count(self, batch: Any) -> Any:
+        """What a batch's loss is a mean over: its labels, less the ignored, or its examples."""
+        labels = batch[-1] if isinstance(batch, tuple | list) else None
+        labels = batch.get("labels") if isinstance(batch, Mapping) else labels
+        if self.classifies and torch.is_tensor(labels) and not labels.is_floating_point():
+            return (labels != getattr(self.criterion, "ignore_index", -100)).sum()
+        return batch_size_of(batch)
+
+    @property
+    def classifies(self) -> bool:
+        return self.loss_fn is None and (
             self.criterion in (F.cross_entropy, F.nll_loss)
             or isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss)
         )
-        return _score(
-            self, model, batch, {"accuracy": accuracy} if classifies else {}, self.metrics
-        )
+
+    @property
+    def plain_mean(self) -> bool:
+        """Whether the loss and metrics are known not to depend on how the examples are batched."""
+        return self.criterion is F.cross_entropy and self.loss_fn is None and not self.metrics
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -107,7 +125,7 @@ class Task:
         limit = f" No exact rewind: {self.train.limit}." if self.train.limit else ""
         return f"Task {self.name!r}: {train}{valid}, in batches of {self.batch_size}.{limit}"
 
-# %% ../../nbs/problems/task.ipynb #93e91819
+# %% ../../nbs/problems/task.ipynb #c4ead117
 def copy_module(model: nn.Module) -> nn.Module:
     """A deep copy of a module, without gradients."""
     computed = {
@@ -121,14 +139,31 @@ def copy_module(model: nn.Module) -> nn.Module:
     except (TypeError, RuntimeError) as error:
         raise OptexploreError(f"The model cannot be copied: {error}", "model") from error
     twin.zero_grad()
+    for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
+        for hook in (theirs._backward_hooks or {}).values() if ours.requires_grad else ():
+            ours.register_hook(hook)  # such as a pruning mask; `deepcopy` drops them
     return twin
 
-# %% ../../nbs/problems/task.ipynb #8266590f
+# %% ../../nbs/problems/task.ipynb #d13e6610
 def accuracy(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """The share of examples whose highest score is for the right class."""
     labels = targets.argmax(1) if targets.shape == outputs.shape else targets
     counted = labels >= 0  # -100 marks a label to ignore
     return ((outputs.argmax(1) == labels) & counted).sum() / counted.sum().clamp(min=1)
+
+
+_NOT_CLASSES = (
+    "The default loss, cross-entropy, needs classes, but {}. For regression pass "
+    "criterion=torch.nn.MSELoss(); for yes or no, torch.nn.BCEWithLogitsLoss()."
+)
+
+
+def _check_classes(targets: Any) -> None:
+    if torch.is_tensor(targets) and targets.is_floating_point():
+        spread = targets.ndim > 1 and targets.shape[1] > 1 and targets.min() >= 0
+        if not (spread and (targets.sum(1) - 1).abs().max() < 1e-2):
+            reason = "the targets are neither integer labels nor probabilities"
+            raise OptexploreError(_NOT_CLASSES.format(reason), "criterion")
 
 
 def _score(task: Task, model: nn.Module, batch: Any, *metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -139,6 +174,11 @@ def _score(task: Task, model: nn.Module, batch: Any, *metrics: Mapping[str, Any]
         *inputs, targets = batch
         outputs = model(**inputs[0]) if isinstance(inputs[0], Mapping) else model(*inputs)
         outputs = getattr(outputs, "logits", outputs)
+        if task.criterion is F.cross_entropy and getattr(outputs, "shape", (0, 2))[1:2] in (
+            (),
+            (1,),
+        ):
+            raise OptexploreError(_NOT_CLASSES.format("the model has one output"), "criterion")
         loss, arguments = task.criterion(outputs, targets), (outputs, targets)
     elif isinstance(batch, Mapping) and "labels" in batch and hasattr(model, "config"):
         loss, arguments, functions = model(**batch).loss, (model, batch), dict(task.metrics)
@@ -151,4 +191,8 @@ def _score(task: Task, model: nn.Module, batch: Any, *metrics: Mapping[str, Any]
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         got = f"the shape {tuple(loss.shape)}" if torch.is_tensor(loss) else brief(loss)
         raise OptexploreError(f"The loss should be a tensor of one number, not {got}.", "loss_fn")
-    return {"loss": loss, **{name: function(*arguments) for name, function in functions.items()}}
+    scores = {name: function(*arguments) for name, function in functions.items()}
+    for name, score in scores.items():
+        if not hasattr(score, "__float__") or math.prod(getattr(score, "shape", ())) != 1:
+            raise OptexploreError(f"The metric {name!r} should give one number.", "metrics")
+    return {"loss": loss, **scores}

@@ -41,7 +41,7 @@ def orthogonalize(xp: Arrays, h: Hyper, matrix: Array) -> Array:
         x = a * x + (b * gram + c * gram @ gram) @ x
     return x.mT if tall else x
 
-# %% ../../../nbs/optim/rules/muon.ipynb #2d4be7a8
+# %% ../../../nbs/optim/rules/muon.ipynb #f38f7996
 def muon(
     xp: Arrays, h: Hyper, t: int, w: Array, g: Array, mean: Array = 0.0, square: Array = 0.0
 ) -> Update:
@@ -93,7 +93,10 @@ class Muon(OptimizerConfig):
 
     def route(self, param: torch.Tensor, owner: nn.Module | None) -> dict[str, Any]:
         lookup = isinstance(owner, nn.Embedding | nn.EmbeddingBag)
-        linear_map = param.ndim >= 2 and not lookup and "Norm" not in type(owner).__name__
+        unshaped = nn.parameter.is_lazy(param) and param is getattr(owner, "weight", None)
+        linear_map = (
+            (unshaped or param.ndim >= 2) and not lookup and "Norm" not in type(owner).__name__
+        )
         if self.orthogonalize == "matrices" and not linear_map:
             return {"name": "adamw", "orthogonalize": "none"}
         return {}
