@@ -43,6 +43,7 @@ _MODULES = {
     "dashboards.app": "app",
     "dashboards.playground": "Playground",
     "dashboards.training": "LiveTraining",
+    "dashboards.explorer": "LandscapeExplorer",
     "dashboards.watch": "watch",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

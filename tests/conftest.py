@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import optexplore as ox
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -29,3 +31,16 @@ def seeded():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA card")
+
+
+@pytest.fixture
+def dashboard():
+    made = []
+
+    def make(*arguments, **options):
+        made.append(ox.LiveTraining(*arguments, **{"pace": None, "autosave": False, **options}))
+        return made[-1]
+
+    yield make
+    for live in made:
+        live.close()

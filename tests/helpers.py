@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from browser.lab import wait_for
 from torch import nn
 
 import optexplore as ox
@@ -61,3 +62,15 @@ def rates_used(opt, weight, steps, between=lambda step: None):
 
 def one_weight():
     return torch.zeros(1, dtype=torch.float64, requires_grad=True)
+
+
+def settle(live):
+    """Wait until the dashboard shows the worker paused."""
+    wait_for(lambda: not live.worker.call("report").result().running)
+    live.worker.call("play", False).result()
+    latest = live.worker.call("report").result()
+    wait_for(
+        lambda: live.report and (live.report.epoch, live.report.step) == (latest.epoch, latest.step)
+    )
+    live.worker.call("script").result()
+    return latest

@@ -11,36 +11,11 @@ import psutil
 import pytest
 import torch
 from browser.lab import wait_for
-from helpers import BUILT_IN, one_weight, rates_used, refuses, weights
+from helpers import BUILT_IN, one_weight, rates_used, refuses, settle, weights
 from tasks import X, Y
 from torch import nn
 
 import optexplore as ox
-
-
-@pytest.fixture
-def dashboard():
-    made = []
-
-    def make(*arguments, **options):
-        made.append(ox.LiveTraining(*arguments, **{"pace": None, "autosave": False, **options}))
-        return made[-1]
-
-    yield make
-    for live in made:
-        live.close()
-
-
-def settle(live):
-    """Wait until the dashboard shows the worker paused."""
-    wait_for(lambda: not live.worker.call("report").result().running)
-    live.worker.call("play", False).result()
-    latest = live.worker.call("report").result()
-    wait_for(
-        lambda: live.report and (live.report.epoch, live.report.step) == (latest.epoch, latest.step)
-    )
-    live.worker.call("script").result()
-    return latest
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Floats', 'hessian_operator', 'stability_limit', 'Sharpness', 'random_rows', 'sharpness', 'Spectrum', 'spectrum']
 
-# %% ../../nbs/analysis/curvature.ipynb #4b60de5a
+# %% ../../nbs/analysis/curvature.ipynb #62e7d99b
 import html
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,12 +19,13 @@ from .lanczos import Operator, quadrature, top_eigenpairs
 from .probe import Data, Probe, Source
 from ..engine.run import Run
 from ..errors import OptexploreError, whole
-from ..plots.style import PALETTE, axis, layout, to_figure
+from ..plots.style import PALETTE, Spec, axis, layout, to_figure
 from ..problems.randomness import derive
+from ..progress import tick
 
 Floats = NDArray[np.float64]
 
-# %% ../../nbs/analysis/curvature.ipynb #7ce410c7
+# %% ../../nbs/analysis/curvature.ipynb #90ff8e8f
 def hessian_operator(probe: Probe) -> Operator:
     """The function v -> Hv, for the probe's loss at its weights."""
     params = list(probe.params.values())
@@ -40,6 +41,7 @@ def hessian_operator(probe: Probe) -> Operator:
 
     @torch.enable_grad()
     def multiply(vector: torch.Tensor) -> torch.Tensor:
+        tick()
         total = torch.zeros_like(vector)
         parts, sums = probe.unflatten(vector).values(), probe.unflatten(total).values()
         for batch, share in zip(probe.batches, probe.shares, strict=True):
@@ -103,7 +105,7 @@ def _inverse_root_of_preconditioner(source: Source, probe: Probe) -> torch.Tenso
         )
     return probe.flatten(scales)
 
-# %% ../../nbs/analysis/curvature.ipynb #78a13376
+# %% ../../nbs/analysis/curvature.ipynb #ae393c39
 @dataclass(frozen=True, eq=False)
 class Sharpness:
     """The largest eigenvalues of the Hessian, largest first."""
@@ -186,19 +188,17 @@ def sharpness(
         # Some noise stays, in case another direction has overtaken the old one.
         row.mul_(0.1 / row.norm()).add_(probe.flatten(guess))
     scale = _inverse_root_of_preconditioner(source, probe) if preconditioned else None
+    limit = stability_limit(source, preconditioned)
     with probe.isolated():
         hessian = hessian_operator(probe)
         operator = hessian if scale is None else lambda v: scale * hessian(scale * v)
         top = top_eigenpairs(
             operator, starts, most_products=whole("most_products", most_products, k)
         )
-    vectors, limit = (
-        list(map(probe.unflatten, top.vectors)),
-        stability_limit(source, preconditioned),
-    )
+    vectors = list(map(probe.unflatten, top.vectors))
     return Sharpness(top.values, top.converged, top.residuals, limit, top.products, vectors)
 
-# %% ../../nbs/analysis/curvature.ipynb #3afd06b5
+# %% ../../nbs/analysis/curvature.ipynb #c5c0a692
 @dataclass(frozen=True, eq=False)
 class Spectrum:
     """The two ends of the Hessian's spectrum, its trace, and a sample of the rest."""
@@ -220,6 +220,9 @@ class Spectrum:
 
     def plot(self) -> Any:
         """The density on a log scale, as a plotly figure."""
+        return to_figure(*self.figure())
+
+    def figure(self) -> tuple[list[Spec], Spec]:
         x, y = self.density()
         trace = {
             "x": x,
@@ -227,9 +230,7 @@ class Spectrum:
             "name": "density",
             "line": {"color": PALETTE[0]},
         }
-        return to_figure(
-            [trace], layout(xaxis=axis("eigenvalue"), yaxis=axis("density", type="log"))
-        )
+        return [trace], layout(xaxis=axis("eigenvalue"), yaxis=axis("density", type="log"))
 
     def __repr__(self) -> str:
         return (

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PACES', 'default_config', 'run_options', 'LiveTraining']
 
-# %% ../../nbs/dashboards/training.ipynb #51910340
+# %% ../../nbs/dashboards/training.ipynb #56f83226
 import contextlib
 import inspect
 import itertools
@@ -28,6 +28,7 @@ from ..engine.run import Run
 from ..errors import OptexploreError, suggest
 from ..live.autosave import Autosave
 from ..live.report import Report
+from ..live.session import Session
 from ..live.worker import Worker, kernel_settings
 from ..optim import registry
 from ..optim.base import OptimizerConfig
@@ -53,7 +54,7 @@ def run_options(options: dict[str, Any], task: Task) -> dict[str, Any]:
     defaults = {"eval_every": 25} if quick_to_validate else {}
     return {**defaults, **({} if "epochs" in options else {"steps": 2000}), **options}
 
-# %% ../../nbs/dashboards/training.ipynb #8ddb85ca
+# %% ../../nbs/dashboards/training.ipynb #4afb7fee
 class LiveTraining(Dashboard):
     """Train in a worker process, with live sliders, rewinding and branches.
 
@@ -138,6 +139,11 @@ class LiveTraining(Dashboard):
         at, self.cursor = self.cursor if at is None else at, None
         self._ask("fork", at, config)
 
+    def find_rate(self) -> None:
+        """Run the range test from the cursor, or from the present step, and offer its result."""
+        self.view.show_range_test()
+        self._ask("find_rate", self.cursor)
+
     def resume(self, folder: PathLike) -> None:
         """Take up the branches in an autosave folder."""
         self.cursor = None
@@ -173,7 +179,7 @@ class LiveTraining(Dashboard):
         if self.autosave:
             self.autosave.begin()
         self.worker = Worker(lambda report: _show(self, report), self._died)
-        session = (self.task, self.configs[0], self.options, self.autosave)
+        session = (Session, self.task, self.configs[0], self.options, self.autosave)
         try:
             opened = self.worker.call(
                 "open", kernel_settings(), *session, task=self.task, optimizer=self.configs[0]
@@ -237,7 +243,13 @@ class LiveTraining(Dashboard):
 
     def _look(self) -> None:
         view = self.view
-        self._ask("look", self.pace.value or None, view.smoothing.value, view.side_menu.value)
+        side, share = view.side_menu.value, view.share.value
+        self._ask("look", self.pace.value or None, view.smoothing.value, side, share)
+
+    def _use_suggestion(self) -> None:
+        if self.report and self.report.suggestion:
+            self._slide(self.report.settings.replace(lr=self.report.suggestion), "lr")
+            self._ask("report", then=lambda report: self.panel.show(report.settings))
 
     def _save_clicked(self) -> None:
         name = self.file_name.value.strip() or "run.oxrun"
@@ -259,7 +271,7 @@ class LiveTraining(Dashboard):
         self.offer.description, self._offered = label, action
         reveal(self.offer, bool(label))
 
-# %% ../../nbs/dashboards/training.ipynb #b1f52036
+# %% ../../nbs/dashboards/training.ipynb #e51b4404
 def _numbered(path: Path) -> Iterator[Path]:
     """`path`, and then variants of it, so that the Save button never overwrites a file."""
     yield path
@@ -282,12 +294,16 @@ def _assemble(live: LiveTraining, pace: float) -> None:
     live.optimizer_menu = dropdown("optimizer", names, name, live._switch, "Fork with another")
     paces = PACES if pace in dict(PACES).values() else [*PACES, (f"{pace:g} steps/s", pace)]
     live.pace = dropdown("Speed", paces, pace, lambda _: live._look(), "Slow it down to steer")
-    live.pace.layout.width, live.pace.style.description_width = "auto", "initial"
+    parts.compact(live.pace)
+    live.use_rate = button("", "Set the rate that the range test suggests", live._use_suggestion)
+    live.use_rate.button_style = "success"
+    reveal(live.use_rate, False)
+    find = button("Find learning rate", "Run the range test on a copy", live.find_rate, "search")
     live.file_name = widgets.Text("run.oxrun", description="file", tooltip="Where Save writes")
     live.start_button = button("Start", "Train; a finished run is extended", live.start, "play")
 
     def show_code() -> None:
-        live._ask("script", then=lambda code: setattr(live.code_box, "code", code))
+        live._ask("script", then=live.show_code)
 
     fork = button("Fork", "Start a new branch at this step", live.fork, "code-fork")
     limit = live.task.train.limit
@@ -303,12 +319,13 @@ def _assemble(live: LiveTraining, pace: float) -> None:
             live.offer,
         ],
         [
-            *(live.status, live.problem, live.refusal, live.view.stage),
+            *(live.status, live.problem, live.refusal, live.view.stage, live.view.caption),
             Note(f"This run cannot be rewound: {limit}." if limit else ""),
             parts.row(live.timeline, fork),
         ],
         [
             *(live.picker, Note("Steer", "ox-heading"), live.optimizer_menu, live.panel),
+            parts.row(find, live.use_rate),
             *(Note("View", "ox-heading"), *live.view.controls, Note("Keep", "ox-heading")),
             parts.row(
                 parts.styled(live.file_name, "ox-grow"),
@@ -320,7 +337,7 @@ def _assemble(live: LiveTraining, pace: float) -> None:
     if live.autosave:
         live.autosaved.say(f"Autosaves every {live.autosave.seconds:g} s in {live.autosave.shelf}")
 
-# %% ../../nbs/dashboards/training.ipynb #bdc88b73
+# %% ../../nbs/dashboards/training.ipynb #c6981c3b
 def _show(live: LiveTraining, report: Report) -> None:
     before, live.report = live.report, report
     if live.comm is None:
@@ -342,6 +359,8 @@ def _show(live: LiveTraining, report: Report) -> None:
     rows = [(label, {"color": shade}, result) for label, shade, result in report.branches]
     live.picker.update(rows, report.active)
     live.view.draw(report, live.cursor)
+    live.use_rate.description = f"Use lr={report.suggestion:g}" if report.suggestion else ""
+    reveal(live.use_rate, bool(report.suggestion))
     if report.safe_step is None:
         live.problem.say(report.problem)
         if before is not None and before.safe_step is not None:

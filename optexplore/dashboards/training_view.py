@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['status_line', 'TrainingView']
 
-# %% ../../nbs/dashboards/training_view.ipynb #9347006e
+# %% ../../nbs/dashboards/training_view.ipynb #ad473522
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +17,9 @@ from .plot import Plot
 from ..live.report import Report
 from ..plots.training import training_layout
 
-_LAYER_VIEWS = [
+_VIEWS = [
+    ("landscape", "landscape"),
+    ("sharpness", "sharpness"),
     ("layers: update / weight", "update_ratio"),
     ("layers: gradient norm", "grad_norm"),
     ("layers: weight norm", "weight_norm"),
@@ -34,7 +36,7 @@ def status_line(report: Report) -> str:
     facts += [] if report.memory is None else [f"{report.memory / 2**20:,.0f} MB of GPU memory"]
     return " · ".join(facts)
 
-# %% ../../nbs/dashboards/training_view.ipynb #3d8b167e
+# %% ../../nbs/dashboards/training_view.ipynb #655592c1
 class TrainingView:
     """The plots of a live run, and the controls for their look."""
 
@@ -43,20 +45,29 @@ class TrainingView:
     ) -> None:
         self.curves = Plot("Loss, validation and learning rate", lambda x, _: on_click(round(x)))
         self.side = Plot("A second view of the model")
-        self.stage = parts.pictures((self.curves, 5), (self.side, 3))
-        views = [("nothing", ""), *[("predictions", "picture")] * has_picture, *_LAYER_VIEWS]
+        self.stage = parts.pictures((self.curves, 5), (self.side, 4))
+        views = [("nothing", ""), *[("predictions", "picture")] * has_picture, *_VIEWS]
         self.side_menu = dropdown(
             "also show", views, views[has_picture][1], lambda _: on_look(), "A second picture"
         )
+        shares = [(f"{share:.0%} of the time", share) for share in (0.05, 0.1, 0.2, 0.5, 0.8)]
+        tip = "The most that the landscape, sharpness and range test may take from training"
+        self.share = dropdown("probes get", shares, 0.2, lambda _: on_look(), tip)
+        self.caption, self._views = parts.Note(), views
         windows = [("none", 1), *((f"{n} steps", n) for n in (5, 15, 51, 201))]
         self.smoothing = dropdown(
             "smoothing", windows, 1, lambda _: on_look(), "Average the loss over neighbouring steps"
         )
         log = widgets.Checkbox(True, description="log scale for the loss", indent=False)
         self.log = on_edit(log, lambda _: on_look())
-        self.controls = [self.side_menu, self.smoothing, self.log]
+        self.controls = [self.side_menu, self.share, self.smoothing, self.log]
         self.curves.show([], training_layout([]))
         reveal(self.side, has_picture)
+
+    def show_range_test(self) -> None:
+        with parts.quietly():
+            self.side_menu.options = [*self._views, ("range test", "range test")]
+            self.side_menu.value = "range test"
 
     def draw(self, report: Report, cursor: int | None) -> None:
         """Draw a report, with a line at the step that the timeline has been dragged to."""
@@ -67,6 +78,7 @@ class TrainingView:
         shapes = [{**line, "line": {"color": "#888", "dash": "dash", "width": 1.5}}]
         self.curves.draw(traces=report.traces, layout={"shapes": [] if cursor is None else shapes})
         reveal(self.side, report.side is not None)
-        if report.side is not None:
-            self.side.show([], report.side[1], view=self.side_menu.value)
-            self.side.draw(traces=report.side[0])
+        self.caption.say(report.side.caption if report.side else "")
+        if side := report.side:
+            self.side.show(side.fixed, side.layout, view=self.side_menu.value)
+            self.side.draw(paths=side.paths, **({"traces": side.traces} if side.traces else {}))

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Feed']
 
-# %% ../../nbs/engine/feed.ipynb #98363ef2
-import copy
+# %% ../../nbs/engine/feed.ipynb #d459001f
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -16,7 +15,7 @@ import torch
 from ..errors import OptexploreError
 from ..problems.data import Source, map_tensors, tensors_in
 
-# %% ../../nbs/engine/feed.ipynb #e03c9215
+# %% ../../nbs/engine/feed.ipynb #d8685cc7
 def _fits(tensors: Any, device: torch.device) -> bool:
     room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 1 << 30
     return device.type == "cpu" or sum(t.nbytes for t in tensors_in(tensors)) <= room
@@ -37,11 +36,9 @@ class Feed:
         self._indices: tuple[torch.Tensor, ...] = ()
         self._stream: Iterator[Any] = iter(())
 
-    def twin(self) -> "Feed":
-        """A feed of the same data, which reads a stream from its start."""
-        other = copy.copy(self)
-        other._stream = iter(())
-        return other
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy reads a stream from its start."""
+        return {**vars(self), "_stream": iter(())}
 
     def move(self, batch: Any) -> Any:
         """`batch` on the device, in the model's dtype."""

@@ -61,7 +61,7 @@ def layer_norms(before: dict[str, torch.Tensor], model: nn.Module) -> dict[Any, 
         norms["update_ratio"] = moved / size
     return norms
 
-# %% ../../nbs/engine/trainer.ipynb #2fafd337
+# %% ../../nbs/engine/trainer.ipynb #31ea5aed
 class Trainer:
     """The moving parts of a run."""
 
@@ -85,7 +85,7 @@ class Trainer:
     def twin(self) -> "Trainer":
         """A trainer with its own copy of the model, and the same data. Restore it before use."""
         other = copy.copy(self)
-        other.model, other.train_feed = copy_module(self.model), self.train_feed.twin()
+        other.model, other.train_feed = copy_module(self.model), copy.copy(self.train_feed)
         return other
 
     def use(self, config: OptimizerConfig, step: int) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['kernel_settings', 'cause_of_death', 'Worker']
 
-# %% ../../nbs/live/worker.ipynb #831a3586
+# %% ../../nbs/live/worker.ipynb #b9543c78
 import contextlib
 import itertools
 import linecache
@@ -24,7 +24,6 @@ from typing import Any
 from ..engine.devices import read_switches
 from ..errors import OptexploreError
 from . import pipe
-from .report import Report
 
 # %% ../../nbs/live/worker.ipynb #944b1c42
 def kernel_settings() -> dict[str, Any]:
@@ -43,13 +42,11 @@ def cause_of_death(code: int, output: str) -> str:
         reason = f"The worker process exited with code {code}."
     return f"{reason}\nIts last output:\n{output}" if output else reason
 
-# %% ../../nbs/live/worker.ipynb #77092d30
+# %% ../../nbs/live/worker.ipynb #07645d58
 class Worker:
     """A process that hosts a session. The two callbacks are called on another thread."""
 
-    def __init__(
-        self, on_report: Callable[[Report], None], on_death: Callable[[str], None]
-    ) -> None:
+    def __init__(self, on_report: Callable[[Any], None], on_death: Callable[[str], None]) -> None:
         self.on_report, self.on_death = on_report, on_death
         self.output: deque[str] = deque(maxlen=12)  # the last lines that it printed
         self._numbers = itertools.count(1)

@@ -15,24 +15,27 @@ from .style import Spec
 
 Floats = NDArray[np.floating[Any]]
 
-# %% ../../nbs/plots/contours.ipynb #d72cb35b
-def relief(values: Floats) -> Floats:
-    """Heights squeezed so that both the valleys and the walls get contours."""
-    finite = values[np.isfinite(values)]
+# %% ../../nbs/plots/contours.ipynb #0b0faf54
+def relief(values: Floats, like: Floats | None = None, plain_log: bool = False) -> Floats:
+    """Heights squeezed so that valleys and walls both get contours, on the scale of `like`."""
+    scale = values if like is None else like
+    finite = scale[np.isfinite(scale)]
     if not finite.size:
         return np.full_like(values, np.nan)
     low = finite.min()
     cushion = float(np.quantile(finite, 0.02) - low) or 1.0
-    return np.asarray(np.log10(np.where(np.isfinite(values), values, np.nan) - low + cushion))
+    cushion = float(low) if plain_log and low > 0 else cushion  # which gives log(values)
+    above = np.where(np.isfinite(values), values, np.nan) - low
+    return np.asarray(np.log10(above.clip(0) + cushion))
 
-# %% ../../nbs/plots/contours.ipynb #c0746f13
-def contour(x: Floats, y: Floats, values: Floats) -> Spec:
+# %% ../../nbs/plots/contours.ipynb #1333b10a
+def contour(x: Floats, y: Floats, values: Floats, plain_log: bool = False) -> Spec:
     """A contour trace of `values[j, i]` at `(x[i], y[j])`."""
     return {
         "type": "contour",
         "x": x,
         "y": y,
-        "z": relief(values),
+        "z": relief(values, plain_log=plain_log),
         "ncontours": 16,
         "colorscale": [[0, "rgba(100,130,170,0.45)"], [1, "rgba(100,130,170,0)"]],
         "contours": {"coloring": "heatmap"},

@@ -42,7 +42,7 @@ def smooth(y: Numbers, window: int) -> Numbers:
     counts = np.minimum(places, half) + np.minimum(places[::-1], half) + 1
     return np.asarray(sums / counts)
 
-# %% ../../nbs/plots/curves.ipynb #a9d61cc2
+# %% ../../nbs/plots/curves.ipynb #d1eadc80
 def curve(x: Numbers, y: Numbers, name: str, line: Spec, panel: int = 0, **more: Any) -> Spec:
     """A thinned line trace, in one of the panels of `stacked`."""
     x, y = thin(x, y)
@@ -66,7 +66,7 @@ def stacked(panels: list[tuple[str, str, float]]) -> Spec:
         bottom = max(0.0, top - height / total)
         domain = [bottom + (0.035 if index < len(panels) - 1 else 0), top]
         # With more ticks, a log axis labels every digit and the labels collide.
-        ticks = {"nticks": 3 if kind == "log" and len(panels) > 1 else 5, "tickformat": ".3~g"}
+        ticks = {"nticks": 3 if kind == "log" else 5, "tickformat": ".3~g"}
         axes[f"yaxis{index + 1}" if index else "yaxis"] = axis(
             title, type=kind, domain=domain, **ticks
         )

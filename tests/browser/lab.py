@@ -6,13 +6,16 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import time
+from pathlib import Path
 from urllib.parse import urlparse
 
 import psutil
 from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=60_000)
+COMMAND = [Path(sys.executable).with_name("optexplore"), "lab"]
 
 
 def find_chromium():
@@ -135,6 +138,32 @@ class Lab:
             t => ({name: t.name, axis: t.yaxis, x: Array.from(t.x), y: Array.from(t.y)}))"""
         return self.plot(index).evaluate(script, kind)
 
+    def heights(self, index=0):
+        """The grid of a plot's contour or heat map."""
+        script = "el => Array.from(el.firstChild.data[0]?.z ?? [], row => Array.from(row, String))"
+        return self.plot(index).evaluate(script)
+
+    def point(self, x, y, index=0):
+        """The page's pixel for a point of a plot."""
+        script = """(el, [x, y]) => { const {xaxis: a, yaxis: b} = el.firstChild._fullLayout;
+            const box = el.getBoundingClientRect();
+            return [box.left + a._offset + a.c2p(x), box.top + b._offset + b.c2p(y)] }"""
+        return self.plot(index).evaluate(script, [x, y])
+
+    def drag(self, start, end, index=0):
+        """Drag across a plot, between places given as shares of its width and height."""
+        self.plot(index).scroll_into_view_if_needed()
+        box = self.plot(index).locator(".nsewdrag").bounding_box()
+        self.drag_pixels(
+            *((box["x"] + x * box["width"], box["y"] + y * box["height"]) for x, y in (start, end))
+        )
+
+    def drag_pixels(self, start, end):
+        self.page.mouse.move(*start)
+        self.page.mouse.down()
+        self.page.mouse.move(*end, steps=5)
+        self.page.mouse.up()
+
     def step(self):
         status = self.text(re.compile(r"^Step [\d,]+")).inner_text()
         return int(status.split()[1].replace(",", ""))
@@ -160,3 +189,14 @@ def write_notebook(path, *cells):
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(notebook))
+
+
+@contextlib.contextmanager
+def notebook(scratch, *cells, width=1280, height=1400):
+    """`optexplore lab`, open on a notebook of these cells."""
+    write_notebook(scratch / "start.ipynb", *cells)
+    with serve([*COMMAND, scratch], scratch) as (server, url), browse(url, width, height) as lab:
+        lab.server = server
+        lab.open("start.ipynb")
+        lab.page.evaluate("jupyterapp.shell.collapseLeft()")
+        yield lab

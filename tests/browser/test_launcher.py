@@ -5,18 +5,16 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
-from pathlib import Path
 
 import psutil
 import pytest
 from helpers import ROOT
 from playwright.sync_api import expect
 
-from browser.lab import browse, serve, wait_for, workers, write_notebook
+from browser.lab import COMMAND, browse, serve, wait_for, workers, write_notebook
 from optexplore.cli.notebooks import copy_notebooks
 
 pytestmark = pytest.mark.browser
-COMMAND = [Path(sys.executable).with_name("optexplore"), "lab"]
 
 
 def git_status():

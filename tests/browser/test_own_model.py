@@ -5,8 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from browser.lab import browse, serve, wait_for, workers, write_notebook
-from browser.test_launcher import COMMAND
+from browser.lab import COMMAND, browse, serve, wait_for, workers, write_notebook
 
 pytestmark = pytest.mark.browser
 

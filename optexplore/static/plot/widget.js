@@ -1,8 +1,5 @@
-// The browser half of the plot widget (dashboards/plot.ipynb). It draws the model's `figure`, which
-// seldom changes, and its newest `frame`. Moving paths go on a canvas above the plot, because plotly
-// would repaint the whole contour under them.
-
-const DASHES = { solid: [], dash: [8, 5], dot: [2, 4], dashdot: [8, 4, 2, 4] };
+// The browser half of the plot widget. It draws the model's `figure`, which seldom changes, and its
+// newest `frame`.
 
 // plotly.js comes from the kernel, once per page, so nothing is fetched from the network.
 function loadPlotly(model) {
@@ -56,91 +53,61 @@ function themed(layout, element) {
   };
 }
 
-function paintPath(pen, path, across, up) {
-  // Far-off points are pulled in, since a canvas drops a line with huge coordinates.
-  const near = (pixels) => Math.max(-1e5, Math.min(1e5, pixels));
-  const points = [];
-  for (let i = 0; i < path.x.length && Number.isFinite(path.x[i]); i++) {
-    points.push([near(across.l2p(path.x[i])), near(up.l2p(path.y[i]))]);
-  }
-  if (!points.length) return;
-  pen.strokeStyle = pen.fillStyle = path.line.color;
-  pen.lineWidth = path.line.width;
-  pen.lineJoin = "round";
-  pen.setLineDash(DASHES[path.line.dash] ?? []);
-  pen.beginPath();
-  for (const point of points) pen.lineTo(...point);
-  pen.stroke();
-  pen.setLineDash([]);
-  pen.beginPath();
-  pen.arc(...points.at(-1), 4.5, 0, 2 * Math.PI);
-  pen.fill();
-}
-
-function paint(canvas, graph, frame, ink) {
-  const { xaxis, yaxis, width, height } = graph._fullLayout;
-  const scale = window.devicePixelRatio || 1;
-  const paths = frame.paths ?? [];
-  [canvas.width, canvas.height] = paths.length ? [width * scale, height * scale] : [0, 0];
-  if (!paths.length) return;
-  const pen = canvas.getContext("2d");
-  pen.scale(scale, scale);
-  pen.translate(xaxis._offset, yaxis._offset);
-  pen.rect(0, 0, xaxis._length, yaxis._length);
-  pen.clip();
-  for (const path of paths) paintPath(pen, path, xaxis, yaxis);
-  pen.beginPath();
-  pen.arc(xaxis.l2p(paths[0].x[0]), yaxis.l2p(paths[0].y[0]), 6, 0, 2 * Math.PI);
-  pen.strokeStyle = ink;
-  pen.lineWidth = 2;
-  pen.stroke();
-}
-
-// plotly reports only clicks on data points, and we want any place on the plot.
-function reportClicks(element, graph, model) {
-  let pressed = null;
-  element.addEventListener("pointerdown", (event) => {
-    const onPlot = event.button === 0 && event.target.classList.contains("nsewdrag");
-    pressed = onPlot ? event : null;
-    // plotly covers the page while the button is down, so the release arrives on the window.
-    window.addEventListener("pointerup", release, { once: true, capture: true });
-  });
-  function release(event) {
-    if (!pressed) return;
-    if (Math.hypot(event.clientX - pressed.clientX, event.clientY - pressed.clientY) > 4) return;
-    const { xaxis, yaxis } = graph._fullLayout;
-    const box = graph.getBoundingClientRect();
-    const x = xaxis.p2c(event.clientX - box.left - xaxis._offset);
-    const y = yaxis.p2c(event.clientY - box.top - yaxis._offset);
-    model.send({ event: "click", x, y });
-  }
-}
-
 function render({ model, el }) {
-  const graph = document.createElement("div");
-  const canvas = document.createElement("canvas");
+  const [graph, canvas] = [element("div", { className: "ox-graph" }), element("canvas", {})];
+  const send = (event, ...values) => model.send({ event, values });
+  let Plotly;
+  let [figure, frame, clock] = [null, {}, null];
+  let [dirty, replot, busy, gone] = [false, true, false, false];
+  const view = { frame: () => frame, step: () => clock?.step ?? Infinity };
+  const player = makePlayer(view.frame);
   el.classList.add("ox-plot");
   el.setAttribute("role", "figure");
   el.setAttribute("aria-label", model.get("label"));
-  el.append(graph, canvas);
+  el.append(graph, canvas, player.panel, player.bar);
+  const frameArrived = watchPointer(el, graph, view, send);
+  const saveImage = () => downloadImage(Plotly, graph, canvas, frame);
 
-  let Plotly;
-  let [figure, frame] = [null, {}];
-  let [dirty, replot, busy, gone] = [false, true, false, false];
-  const repaint = () => paint(canvas, graph, frame, graph._fullLayout.font.color);
+  function repaint() {
+    paint(canvas, graph, frame, view.step());
+    player.update();
+  }
+
+  function joinClock(name) {
+    clock?.views.delete(repaint);
+    clock = name ? clockNamed(name) : null;
+    clock?.views.add(repaint);
+  }
+
+  function zoomed(change) {
+    repaint();
+    const { xaxis, yaxis } = graph._fullLayout;
+    const keys = Object.keys(change).filter((key) => /^[xy]axis\.(auto)?range/.test(key));
+    // A drag reports each end of a range, and a reset reports the range whole.
+    const dragged = keys.some((key) => key.endsWith("]"));
+    if (keys.length) send("zoom", dragged ? [xaxis.range, yaxis.range] : null);
+  }
 
   async function draw() {
-    const hadTraces = Boolean(frame.traces);
+    const before = frame;
     frame = decode(model.get("frame"));
     figure ??= decode(model.get("figure"));
-    if (replot || hadTraces || frame.traces) {
+    joinClock(frame.clock);
+    if (replot || before.traces || frame.traces || !before.player !== !frame.player) {
       replot = false;
       const layout = { ...structuredClone(figure.layout), ...frame.layout };
-      const size = { width: el.clientWidth, height: el.clientHeight };
+      const size = { width: el.clientWidth, height: el.clientHeight - (frame.player ? 26 : 0) };
       const data = [...figure.data, ...(frame.traces ?? [])];
-      const options = { displaylogo: false, modeBarButtons: [["zoom2d", "pan2d", "resetScale2d"]] };
+      const camera = { name: "Save image", icon: Plotly.Icons.camera, click: saveImage };
+      const tools = layout.scene ? ["resetCameraDefault3d"] : ["zoom2d", "pan2d", "resetScale2d"];
+      const quiet = { displaylogo: false, showTips: false, doubleClick: "reset" };
+      const options = { ...quiet, modeBarButtons: [[camera, ...tools]] };
       await Plotly.react(graph, data, { ...themed(layout, el), ...size }, options);
-      if (!("ready" in el.dataset)) graph.on("plotly_relayout", repaint).on("plotly_relayouting", repaint);
+      canvas.style.height = `${size.height}px`;
+      if (!("ready" in el.dataset)) {
+        graph.on("plotly_relayout", zoomed).on("plotly_relayouting", repaint);
+        graph.on("plotly_click", ({ points }) => send("pick", points[0].customdata ?? null));
+      }
     }
     repaint();
     el.oxFrame = frame; // what is on screen, for tests and the console
@@ -166,7 +133,11 @@ function render({ model, el }) {
     }
   }
 
-  model.on("change:frame", () => refresh(false));
+  model.on("change:frame", () => {
+    refresh(false);
+    frameArrived();
+  });
+  model.on("msg:custom", (message) => message === "save image" && el.clientWidth && saveImage());
   model.on("change:figure", () => {
     figure = null;
     refresh(true);
@@ -178,14 +149,15 @@ function render({ model, el }) {
   // Lab swaps the theme's stylesheet in after it sets those attributes.
   const restyled = (event) => event.target.rel === "stylesheet" && refresh(true);
   document.addEventListener("load", restyled, true);
-  reportClicks(el, graph, model);
   // How the kernel receives this tells it whether our messages get past a running cell. It waits,
   // because the subshell that would carry it starts a moment after the widget does.
-  const greeting = setTimeout(() => model.send({ event: "shown" }), 1500);
+  const greeting = setTimeout(() => send("shown"), 1500);
 
   return () => {
     gone = true;
     clearTimeout(greeting);
+    player.pause();
+    joinClock(null);
     size.disconnect();
     theme.disconnect();
     document.removeEventListener("load", restyled, true);

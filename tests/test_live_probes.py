@@ -1,0 +1,76 @@
+"""Probes in a worker: beside live training, and in the landscape explorer."""
+
+import numpy as np
+import pytest
+from browser.lab import wait_for
+from helpers import settle
+from tasks import awkward_task
+
+import optexplore as ox
+
+
+def test_probes_never_change_the_training(dashboard):
+    config = ox.SGD(lr=0.05, momentum=0.5)
+    live = dashboard(awkward_task(), config, steps=600, device="cpu", pace=150, start=False)
+    live.view.share.value = 0.8
+    live.view.side_menu.value = "landscape"
+    live.start()
+    wait_for(lambda: live.report and live.report.side and live.report.side.paths)
+    live.view.side_menu.value = "sharpness"
+    wait_for(lambda: live.report.side.traces and len(live.report.side.traces[1]["y"]) > 2)
+    assert live.report.side.traces[1]["y"][0] == (2 + 2 * 0.5) / 0.05
+    assert "full-batch" in live.view.caption.value
+    live.find_rate()
+    assert settle(live).status == "finished" and not live.problem.value
+    assert live.run.history.equals(ox.Run(awkward_task(), config, **live.options).advance().history)
+
+
+def test_the_found_rate_is_applied_with_a_click(dashboard):
+    live = dashboard("spirals", "adam", start=False, device="cpu")
+    live.find_rate()
+    wait_for(lambda: live.use_rate.description)
+    live.use_rate.click()
+    assert (
+        settle(live).settings.lr == ox.lr_find("spirals", "adam").suggestion == live.panel.config.lr
+    )
+
+
+def finished(explorer, test=lambda report: True):
+    def done():
+        assert not explorer.problem.value
+        report = explorer.report
+        return report and not report.status.doing and report.landscape and test(report) and report
+
+    return wait_for(done)
+
+
+def test_the_explorer_shows_what_its_code_computes():
+    source = ox.Run("spirals", ox.Adam(lr=0.01), 60, device="cpu").advance()
+    explorer = ox.LandscapeExplorer(source, "random", size=9, samples=64)
+    try:
+        explorer.scrubber.value = 20
+        explorer.zoom([(0.1, 0.5), (-0.6, -0.2)])
+        shown = finished(explorer, lambda r: r.cut.step == 20 and r.landscape.x[0] == 0.1).landscape
+        exec(explorer.code(), scope := {"ox": ox, "source": source})
+        np.testing.assert_allclose(scope["land"].loss, shown.loss, rtol=1e-4)
+
+        explorer.measure_spectrum()
+        largest = finished(explorer, lambda report: report.spectrum).spectrum.largest
+        assert largest == pytest.approx(
+            ox.sharpness(source.fork(20), samples=64).values[0], rel=1e-3
+        )
+
+        explorer.panel.controls["exact"].input.value = True
+        explorer.panel.controls["size"].box.value = "513"
+        wait_for(lambda: explorer.report.landscape.loss.shape == (513, 513))
+        explorer.cancel()
+        assert finished(explorer).landscape.evaluated < 513**2
+
+        explorer.worker.process.kill()
+        wait_for(lambda: "SIGKILL" in explorer.problem.value)
+        explorer.panel.controls["size"].box.value = "5"
+        explorer.restart_button.click()
+        wait_for(lambda: not explorer.problem.value)
+        finished(explorer, lambda report: report.landscape.loss.shape == (5, 5))
+    finally:
+        explorer.close()
