@@ -48,7 +48,7 @@ def landscapes(run: ox.Run) -> None:
         "the loop": lambda: plain_loop(run, land.directions),
         "loss-landscapes": theirs,
     }
-    times, truth = in_turns(rivals, rounds=5), np.log(plain_loop(run, land.directions))
+    times, truth = in_turns(rivals, rounds=3), np.log(plain_loop(run, land.directions))
     print(f"{run.task.name}: {land}; ours takes {np.median(times['ours']):.2f} s")
     report(
         "largest error, %", 100 * abs(np.log(land.loss) - truth).max() / np.ptp(truth), at_most=1

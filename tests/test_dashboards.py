@@ -5,67 +5,14 @@ import subprocess
 import sys
 import threading
 
-import ipywidgets
-import numpy as np
 import psutil
-import pytest
 import torch
 from browser.lab import wait_for
-from helpers import BUILT_IN, one_weight, rates_used, refuses, settle, weights
+from helpers import one_weight, rates_used, refuses, settle, weights
 from tasks import X, Y
 from torch import nn
 
 import optexplore as ox
-
-
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_the_playground_offers_every_optimizer_with_working_sliders(name):
-    playground = ox.Playground(optimizers=["sgd"])
-    playground.course_panel.controls["steps"].box.value = "30"
-    playground.add_menu.value = name
-    assert (
-        playground.racers[1].name == name
-        and playground.race.losses[1][-1] < playground.race.losses[1][0]
-    )
-    for control in playground.panel.controls.values():
-        if control.box is not None:
-            for end in (control.input.max, 0, control.input.max // 2):
-                moved, control.input.value = control.input.value != end, end
-                assert (
-                    control.message.value
-                    or playground.racers[1].get(control.knob.name) == control.notches[end]
-                    or not moved
-                )
-            assert playground.panel.config == playground.racers[1]
-    exec(playground.code(), scope := {})
-    np.testing.assert_array_equal(scope["race"].paths, playground.race.paths)
-
-
-def test_playground_schedules_surfaces_and_limits():
-    playground = ox.Playground()
-    for name in playground.schedule_menu.options:
-        playground.schedule_menu.value = name
-        assert playground.racers[0].schedule.name == name
-    playground.schedule_menu.value = "cosine"
-    playground.schedule_panel.controls["warmup"].box.value = "20"
-    playground.panel.controls["momentum"].box.value = "0.5"
-    assert playground.racers[0] == ox.SGD(momentum=0.5, schedule=ox.Cosine(warmup=20))
-    for name in ox.surfaces():
-        playground.set_surface(name)
-        assert all(loss[-1] < loss[0] for loss in playground.race.losses)
-    for _ in range(9):
-        playground.add(ox.SGD())
-    assert len(playground.racers) == 12 and "12 racers" in playground.problem.value
-
-
-def test_closing_leaves_no_widgets():
-    ox.Playground().close()
-    before = len(ipywidgets.widgets.widget._instances)
-    playground = ox.Playground()
-    for index in range(4):
-        playground.choose(index)
-    playground.close()
-    assert len(ipywidgets.widgets.widget._instances) == before
 
 
 def test_the_defaults_pass_95_percent_and_equal_the_copied_code(dashboard):

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Floats', 'hessian_operator', 'stability_limit', 'Sharpness', 'random_rows', 'sharpness', 'Spectrum', 'spectrum']
 
-# %% ../../nbs/analysis/curvature.ipynb #62e7d99b
+# %% ../../nbs/analysis/curvature.ipynb #640f4c2b
 import html
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from .lanczos import Operator, quadrature, top_eigenpairs
 from .probe import Data, Probe, Source
 from ..engine.run import Run
 from ..errors import OptexploreError, whole
+from ..optim.rules.sgd import stable_curvature
 from ..plots.style import PALETTE, Spec, axis, layout, to_figure
 from ..problems.randomness import derive
 from ..progress import tick
@@ -65,7 +67,7 @@ def hessian_operator(probe: Probe) -> Operator:
 
     return multiply
 
-# %% ../../nbs/analysis/curvature.ipynb #c171f306
+# %% ../../nbs/analysis/curvature.ipynb #e4d0ab7a
 def stability_limit(source: Source, preconditioned: bool) -> float | None:
     """The sharpness above which the run's next step is unstable, where theory gives one."""
     if not isinstance(source, Run):
@@ -73,15 +75,12 @@ def stability_limit(source: Source, preconditioned: bool) -> float | None:
     opt, name = source.optimizer, source.config.name
     if len(set(opt.rates)) > 1 or not opt.rates[0] or "_target_" in source.config.to_dict():
         return None
-    if name == "sgd" and not preconditioned:
-        beta = opt.get("momentum")
-        gain = 1 + 2 * beta if opt.get("nesterov") else 1 - opt.get("dampening") * (beta > 0)
-    elif name in ("adam", "adamw") and preconditioned:
-        beta = opt.get("beta1")
-        gain = 1 - beta
-    else:
-        return None
-    return float((2 + 2 * beta) / (gain * opt.rates[0])) if gain else None
+    h = SimpleNamespace(**{**opt.param_groups[0], "lr": opt.rates[0]})
+    if name == "sgd" and not preconditioned and h.dampening < 1:
+        return float(stable_curvature(h) - h.weight_decay)
+    if name in ("adam", "adamw") and preconditioned:
+        return float((2 + 2 * h.betas[0]) / ((1 - h.betas[0]) * h.lr))
+    return None
 
 
 def _inverse_root_of_preconditioner(source: Source, probe: Probe) -> torch.Tensor:

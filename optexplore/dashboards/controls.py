@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['notches', 'nearest', 'Control', 'ConfigPanel']
 
-# %% ../../nbs/dashboards/controls.ipynb #8453317e
+# %% ../../nbs/dashboards/controls.ipynb #f18a057d
+import json
 import math
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +26,7 @@ from ..errors import OptexploreError
 from ..optim.config import Config
 from ..optim.knobs import Knob
 
-# %% ../../nbs/dashboards/controls.ipynb #beabcbf9
+# %% ../../nbs/dashboards/controls.ipynb #54b6a7a3
 _ROUND = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8)  # within each power of ten
 
 
@@ -47,7 +48,8 @@ def notches(knob: Knob, can_be_zero: bool) -> list[float | None]:
         step = max(step, 1) if knob.kind == "int" else step
         inner = range(math.floor(knob.low / step) + 1, math.ceil(knob.high / step))
         values = sorted({knob.low, knob.high, *(round(index * step, 12) for index in inner)})
-    return [None] * knob.optional + [round(v) if knob.kind == "int" else v for v in values]
+    values = sorted({round(value) for value in values}) if knob.kind == "int" else values
+    return [*[None] * knob.optional, *values]
 
 
 def nearest(values: list[float | None], value: float | None) -> int:
@@ -55,7 +57,7 @@ def nearest(values: list[float | None], value: float | None) -> int:
     places = [index for index, notch in enumerate(values) if notch is not None]
     return 0 if value is None else min(places, key=lambda index: abs((values[index] or 0) - value))
 
-# %% ../../nbs/dashboards/controls.ipynb #0506f772
+# %% ../../nbs/dashboards/controls.ipynb #a2f3fede
 class Control(widgets.VBox):
     """The widgets for one knob, with room for a message under them."""
 
@@ -66,6 +68,9 @@ class Control(widgets.VBox):
         elif knob.kind == "choice":
             choices = [(str(c), c) for c in [None] * knob.optional + list(knob.choices)]
             self.input = dropdown("", choices, choices[0][1], on_change, "")
+        elif knob.kind == "other":
+            text = widgets.Text(continuous_update=False)
+            self.input = on_edit(text, lambda typed: on_change(_listed(typed)))
         else:
             self.notches = notches(knob, can_be_zero)
             slider = widgets.IntSlider(max=len(self.notches) - 1, readout=False)
@@ -81,25 +86,36 @@ class Control(widgets.VBox):
     def show(self, value: Any) -> None:
         with quietly():
             if self.box is None:
-                self.input.value = value
+                self.input.value = json.dumps(value) if self.knob.kind == "other" else value
                 return
             self.box.value = "off" if value is None else f"{value:.6g}"
             self.input.value = nearest(self.notches, value)
+
+
+def _listed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _typed(text: str) -> str | None:
     text = text.strip().replace("−", "-")
     return None if text.lower() in ("", "off", "none") else text
 
-# %% ../../nbs/dashboards/controls.ipynb #00bb7c49
+# %% ../../nbs/dashboards/controls.ipynb #f6dac69b
 class ConfigPanel(widgets.VBox):
     """Controls for a config. `on_change(config, knob_name)` may refuse a change by raising."""
 
     def __init__(
-        self, config: Any, on_change: Callable[[Any, str], Any], live_only: bool = False
+        self,
+        config: Any,
+        on_change: Callable[[Any, str], Any],
+        live_only: bool = False,
+        lists: bool = False,
     ) -> None:
         super().__init__()
-        self.on_change, self.live_only = on_change, live_only
+        self.on_change, self.live_only, self.lists = on_change, live_only, lists
         self.config: Any = None
         self.controls: dict[str, Control] = {}
         self.show(config)
@@ -128,11 +144,10 @@ class ConfigPanel(widgets.VBox):
 
     def _offers(self, config: Config, knob: Knob) -> bool:
         fixed = not knob.live or (knob.name == "lr" and config.get("lr") is None)
-        return knob.kind != "other" and not (self.live_only and fixed)
+        listed = self.lists and knob.field != "parts"
+        return (knob.kind != "other" or listed) and not (self.live_only and fixed)
 
     def _control(self, config: Config, knob: Knob) -> Control:
-        try:
-            can_be_zero = knob.name != "lr" and config.replace(**{knob.name: 0}) is not None
-        except OptexploreError:
-            can_be_zero = False
+        can_be_zero = knob.name != "lr" and config.accepts(**{knob.name: 0})
+
         return Control(knob, can_be_zero, lambda value: self.change(knob.name, value))

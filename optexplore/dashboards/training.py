@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['PACES', 'default_config', 'run_options', 'LiveTraining']
 
-# %% ../../nbs/dashboards/training.ipynb #56f83226
+# %% ../../nbs/dashboards/training.ipynb #dc1569f5
 import contextlib
 import inspect
-import itertools
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Literal
@@ -34,7 +33,7 @@ from ..optim import registry
 from ..optim.base import OptimizerConfig
 from ..problems import catalog
 from ..problems.task import Task
-from ..storage import PathLike, as_path
+from ..storage import PathLike, as_path, unused_path
 
 # %% ../../nbs/dashboards/training.ipynb #f8ee1da4
 PACES = [("15 steps/s", 15), ("60 steps/s", 60), ("250 steps/s", 250), ("full speed", 0)]
@@ -54,7 +53,7 @@ def run_options(options: dict[str, Any], task: Task) -> dict[str, Any]:
     defaults = {"eval_every": 25} if quick_to_validate else {}
     return {**defaults, **({} if "epochs" in options else {"steps": 2000}), **options}
 
-# %% ../../nbs/dashboards/training.ipynb #4afb7fee
+# %% ../../nbs/dashboards/training.ipynb #297e7003
 class LiveTraining(Dashboard):
     """Train in a worker process, with live sliders, rewinding and branches.
 
@@ -125,6 +124,17 @@ class LiveTraining(Dashboard):
         """Go back to step 0 and the first config. The old branches stay in the autosave folder."""
         self.cursor = None
         self._ask("reset")
+
+    def begin(
+        self, optimizer: OptimizerConfig | str, task: Task | None = None, **options: Any
+    ) -> None:
+        """Train from step 0 with another config. The old branches stay in the autosave folder."""
+        self.task, self.cursor = task or self.task, None
+        self.configs.insert(0, registry.optimizer(optimizer))
+        kept = {k: v for k, v in self.options.items() if k != "epochs" or "steps" not in options}
+        self.options = run_options(kept | options, self.task)
+        self._ask("start_with", self.task, self.configs[0], self.options)
+        self._ask("play", True)
 
     def set(self, **changes: Any) -> None:
         """Change live hyperparameters, as the sliders do."""
@@ -253,7 +263,7 @@ class LiveTraining(Dashboard):
 
     def _save_clicked(self) -> None:
         name = self.file_name.value.strip() or "run.oxrun"
-        path = next(p for p in _numbered(as_path(name).absolute()) if not p.exists())
+        path = unused_path(name)
         self._ask("save", path, then=lambda _: self.saved.say(f"Saved as {path}"))
 
     def _opened(self, done: Future[Any]) -> None:
@@ -271,13 +281,7 @@ class LiveTraining(Dashboard):
         self.offer.description, self._offered = label, action
         reveal(self.offer, bool(label))
 
-# %% ../../nbs/dashboards/training.ipynb #e51b4404
-def _numbered(path: Path) -> Iterator[Path]:
-    """`path`, and then variants of it, so that the Save button never overwrites a file."""
-    yield path
-    yield from (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-
-
+# %% ../../nbs/dashboards/training.ipynb #8d224b86
 def _assemble(live: LiveTraining, pace: float) -> None:
     live.view = TrainingView(live.task.picture is not None, live._look, live._drag)
     live.status, live.saved, live.autosaved = Note(style="ox-status"), Note(), Note()
@@ -337,7 +341,7 @@ def _assemble(live: LiveTraining, pace: float) -> None:
     if live.autosave:
         live.autosaved.say(f"Autosaves every {live.autosave.seconds:g} s in {live.autosave.shelf}")
 
-# %% ../../nbs/dashboards/training.ipynb #c6981c3b
+# %% ../../nbs/dashboards/training.ipynb #ed96ea9d
 def _show(live: LiveTraining, report: Report) -> None:
     before, live.report = live.report, report
     if live.comm is None:
@@ -347,10 +351,7 @@ def _show(live: LiveTraining, report: Report) -> None:
     with quietly():
         if before is None or before.epoch != report.epoch:
             live.panel.show(report.settings)
-            live.optimizer_menu.options = list(
-                dict.fromkeys([*registry.optimizers(), report.config.name])
-            )
-            live.optimizer_menu.value = report.config.name
+            parts.offer(live.optimizer_menu, registry.optimizers(), report.config.name)
         live.timeline.max = report.steps
         live.timeline.value = report.step if live.cursor is None else live.cursor
     hint = "" if live.cursor is None else f" · a change now makes a branch at step {live.cursor:,}"

@@ -82,7 +82,7 @@ def as_meant(value: Any) -> Any:
         return {"true": True, "false": False}.get(value.lower(), value)
     return value.item() if isinstance(value, np.generic) else value
 
-# %% ../../nbs/optim/config.ipynb #fbd80cf4
+# %% ../../nbs/optim/config.ipynb #913b332b
 class Config(BaseModel):
     """A frozen set of options, checked when it is made."""
 
@@ -116,6 +116,14 @@ class Config(BaseModel):
         """Another config, with `changes`. An element such as `beta1` can be changed alone."""
         values = {field: getattr(self, field) for field in type(self).model_fields}
         return type(self)(**write_knobs(self.knobs, values, changes))
+
+    def accepts(self, **changes: Any) -> bool:
+        """Whether `replace` would allow these changes."""
+        try:
+            self.replace(**changes)
+        except OptexploreError:
+            return False
+        return True
 
     def changed(self) -> dict[str, Any]:
         """The fields that differ from their defaults."""

@@ -96,6 +96,12 @@ class Lab:
             arg=path,
         )
 
+    def open_file(self, path):
+        """A page of its own, on an HTML file."""
+        other = Lab(self.page.context.browser.new_page())
+        other.page.goto(path.as_uri())
+        return other
+
     def run_cell(self, index):
         self.page.evaluate(
             "i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index

@@ -17,7 +17,7 @@ from ..base import OptimizerConfig
 from ..knobs import Decay, Knob, NonNegative, Number, Positive, WeightDecay
 from ..schedules.base import Clock
 
-# %% ../../../nbs/optim/rules/adafactor.ipynb #c37c679d
+# %% ../../../nbs/optim/rules/adafactor.ipynb #23b513ec
 def adafactor(
     xp: Arrays,
     h: Hyper,
@@ -29,6 +29,10 @@ def adafactor(
     square: Array = 0.0,
     mean: Array = 0.0,
 ) -> Update:
+    """
+    u = g / √(average of g²)
+    w ← w − lr·rms(w)·u / max(1, rms(u))
+    """
     new, now = t**h.decay_rate, g * g + h.eps[0]
     if len(w.shape) >= 2:
         rows = (1 - new) * rows + new * xp.mean(now, -1)

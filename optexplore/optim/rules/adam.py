@@ -27,7 +27,7 @@ def adam_direction(
         square = state["peak"] = xp.maximum(peak, square)
     return mean / (1 - beta1**t) / (xp.sqrt(square / (1 - beta2**t)) + h.eps), state
 
-# %% ../../../nbs/optim/rules/adam.ipynb #2d44488a
+# %% ../../../nbs/optim/rules/adam.ipynb #8f39985e
 def decay(h: Hyper, w: Array, g: Array, decoupled: bool) -> tuple[Array, Array]:
     """The weights and the gradient after weight decay of either kind."""
     if decoupled:
@@ -45,6 +45,11 @@ def adam(
     square: Array = 0.0,
     peak: Array = 0.0,
 ) -> Update:
+    """
+    m ← β₁m + (1 − β₁)g
+    v ← β₂v + (1 − β₂)g²
+    w ← w − lr·m̂ / (√v̂ + ε)
+    """
     w, g = decay(h, w, g, getattr(h, "decoupled_weight_decay", True))  # AdamW has no such switch
     direction, state = adam_direction(xp, h, t, g, mean, square, peak if h.amsgrad else None)
     return w - h.lr * direction, state

@@ -24,10 +24,15 @@ from optexplore.optim.knobs import (
 )
 from .adam import Decoupled, decay
 
-# %% ../../../nbs/optim/rules/adam_variants.ipynb #7ffa4610
+# %% ../../../nbs/optim/rules/adam_variants.ipynb #63e6595a
 def adamax(
     xp: Arrays, h: Hyper, t: int, w: Array, g: Array, mean: Array = 0.0, peak: Array = 0.0
 ) -> Update:
+    """
+    m ← β₁m + (1 − β₁)g
+    u ← max(β₂u, abs(g) + ε)
+    w ← w − lr·m̂ / u
+    """
     beta1, beta2 = h.betas
     g = g + h.weight_decay * w
     mean = beta1 * mean + (1 - beta1) * g
@@ -47,7 +52,7 @@ class Adamax(OptimizerConfig):
     weight_decay: WeightDecay = 0.0
     maximize: Maximize = False
 
-# %% ../../../nbs/optim/rules/adam_variants.ipynb #74031e22
+# %% ../../../nbs/optim/rules/adam_variants.ipynb #559d5db8
 def nadam(
     xp: Arrays,
     h: Hyper,
@@ -58,6 +63,11 @@ def nadam(
     square: Array = 0.0,
     product: Array = 1.0,
 ) -> Update:
+    """
+    m ← β₁m + (1 − β₁)g
+    v ← β₂v + (1 − β₂)g²
+    w ← w − lr·(μm̂ + (1 − μ)ĝ) / (√v̂ + ε)
+    """
     beta1, beta2 = h.betas
     w, g = decay(h, w, g, h.decoupled_weight_decay)
     mu, mu_next = (beta1 * (1 - 0.96 ** (step * h.momentum_decay) / 2) for step in (t, t + 1))
@@ -85,10 +95,15 @@ class NAdam(OptimizerConfig):
     decoupled_weight_decay: Decoupled = False
     maximize: Maximize = False
 
-# %% ../../../nbs/optim/rules/adam_variants.ipynb #ba9b855c
+# %% ../../../nbs/optim/rules/adam_variants.ipynb #809b2c2a
 def radam(
     xp: Arrays, h: Hyper, t: int, w: Array, g: Array, mean: Array = 0.0, square: Array = 0.0
 ) -> Update:
+    """
+    m ← β₁m + (1 − β₁)g
+    v ← β₂v + (1 − β₂)g²
+    w ← w − lr·r·m̂ / √v̂, at first w − lr·m̂
+    """
     beta1, beta2 = h.betas
     w, g = decay(h, w, g, h.decoupled_weight_decay)
     mean = beta1 * mean + (1 - beta1) * g
@@ -114,10 +129,15 @@ class RAdam(OptimizerConfig):
     decoupled_weight_decay: Decoupled = False
     maximize: Maximize = False
 
-# %% ../../../nbs/optim/rules/adam_variants.ipynb #e4c58d65
+# %% ../../../nbs/optim/rules/adam_variants.ipynb #13629935
 def adabelief(
     xp: Arrays, h: Hyper, t: int, w: Array, g: Array, mean: Array = 0.0, surprise: Array = 0.0
 ) -> Update:
+    """
+    m ← β₁m + (1 − β₁)g
+    s ← β₂s + (1 − β₂)(g − m)² + ε
+    w ← w − lr·m̂ / (√ŝ + ε)
+    """
     beta1, beta2 = h.betas
     w, g = decay(h, w, g, h.decoupled_weight_decay)
     mean = beta1 * mean + (1 - beta1) * g
@@ -137,7 +157,7 @@ class AdaBelief(OptimizerConfig):
     weight_decay: WeightDecay = 0.0
     decoupled_weight_decay: Decoupled = True
 
-# %% ../../../nbs/optim/rules/adam_variants.ipynb #dd2c8fb6
+# %% ../../../nbs/optim/rules/adam_variants.ipynb #7e1671a1
 def adan(
     xp: Arrays,
     h: Hyper,
@@ -149,6 +169,12 @@ def adan(
     square: Array = 0.0,
     previous: Array = 0.0,
 ) -> Update:
+    """
+    m ← β₁m + (1 − β₁)g
+    d ← β₂d + (1 − β₂)Δg
+    n ← β₃n + (1 − β₃)(g + β₂Δg)²
+    w ← w − lr·(m̂ + β₂d̂) / (√n̂ + ε)
+    """
     beta1, beta2, beta3 = h.betas
     change = g - xp.where(t > 1, previous, g)
     mean = beta1 * mean + (1 - beta1) * g

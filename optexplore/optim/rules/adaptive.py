@@ -23,8 +23,12 @@ from optexplore.optim.knobs import (
     WeightDecay,
 )
 
-# %% ../../../nbs/optim/rules/adaptive.ipynb #8d835407
+# %% ../../../nbs/optim/rules/adaptive.ipynb #06cf393c
 def adagrad(xp: Arrays, h: Hyper, t: int, w: Array, g: Array, total: Array = 0.0) -> Update:
+    """
+    s ← s + g²
+    w ← w − lr·g / (√s + ε)
+    """
     g = g + h.weight_decay * w
     total = xp.where(t > 1, total, h.initial_accumulator_value) + g * g
     rate = h.lr / (1 + (t - 1) * h.lr_decay)
@@ -48,7 +52,7 @@ class Adagrad(OptimizerConfig):
     eps: Eps = 1e-10
     maximize: Maximize = False
 
-# %% ../../../nbs/optim/rules/adaptive.ipynb #6bd8a88f
+# %% ../../../nbs/optim/rules/adaptive.ipynb #65484ac7
 def rmsprop(
     xp: Arrays,
     h: Hyper,
@@ -59,6 +63,11 @@ def rmsprop(
     mean: Array = 0.0,
     velocity: Array = 0.0,
 ) -> Update:
+    """
+    s ← αs + (1 − α)g²
+    v ← momentum·v + g / (√s + ε)
+    w ← w − lr·v
+    """
     g = g + h.weight_decay * w
     square = h.alpha * square + (1 - h.alpha) * g * g
     if h.centered:
@@ -83,10 +92,16 @@ class RMSprop(OptimizerConfig):
     ] = False
     maximize: Maximize = False
 
-# %% ../../../nbs/optim/rules/adaptive.ipynb #a8da28e5
+# %% ../../../nbs/optim/rules/adaptive.ipynb #12fb2c79
 def adadelta(
     xp: Arrays, h: Hyper, t: int, w: Array, g: Array, square: Array = 0.0, moves: Array = 0.0
 ) -> Update:
+    """
+    s ← ρs + (1 − ρ)g²
+    Δ = g·√(u + ε) / √(s + ε)
+    u ← ρu + (1 − ρ)Δ²
+    w ← w − lr·Δ
+    """
     g = g + h.weight_decay * w
     square = h.rho * square + (1 - h.rho) * g * g
     delta = xp.sqrt(moves + h.eps) / xp.sqrt(square + h.eps) * g

@@ -13,7 +13,7 @@ from ..base import OptimizerConfig
 from ..knobs import Betas, Eps, Knob, Positive, Rate, WeightDecay
 from .adam import AMSGrad, adam_direction
 
-# %% ../../../nbs/optim/rules/layerwise.ipynb #532531ce
+# %% ../../../nbs/optim/rules/layerwise.ipynb #4a3158fd
 def novograd(
     xp: Arrays,
     h: Hyper,
@@ -24,6 +24,11 @@ def novograd(
     square: Array = 0.0,
     peak: Array = 0.0,
 ) -> Update:
+    """
+    v ← β₂v + (1 − β₂)‖g‖²
+    m ← β₁m + g / (√v + ε)
+    w ← w − lr·m
+    """
     beta1, beta2 = h.betas
     now = xp.norm(g) ** 2
     square = xp.where(square > 0, beta2 * square + (1 - beta2) * now, now)
@@ -51,10 +56,14 @@ class Novograd(OptimizerConfig):
     luc_trust: Annotated[Positive, Knob("That share", 1e-5, 1, "log", rare=True)] = 1e-3
     luc_eps: Eps = 1e-8
 
-# %% ../../../nbs/optim/rules/layerwise.ipynb #5ff3d13a
+# %% ../../../nbs/optim/rules/layerwise.ipynb #8118501d
 def lamb(
     xp: Arrays, h: Hyper, t: int, w: Array, g: Array, mean: Array = 0.0, square: Array = 0.0
 ) -> Update:
+    """
+    u = m̂ / (√v̂ + ε), as in Adam
+    w ← w − lr·u·‖w‖ / ‖u‖
+    """
     direction, state = adam_direction(xp, h, t, g, mean, square)
     direction = direction + h.weight_decay * w
     size, length = xp.norm(w), xp.norm(direction)

@@ -41,10 +41,14 @@ def orthogonalize(xp: Arrays, h: Hyper, matrix: Array) -> Array:
         x = a * x + (b * gram + c * gram @ gram) @ x
     return x.mT if tall else x
 
-# %% ../../../nbs/optim/rules/muon.ipynb #f38f7996
+# %% ../../../nbs/optim/rules/muon.ipynb #74123934
 def muon(
     xp: Arrays, h: Hyper, t: int, w: Array, g: Array, mean: Array = 0.0, square: Array = 0.0
 ) -> Update:
+    """
+    M ← μM + (1 − μ)G
+    W ← W − lr·orthogonalize(M)
+    """
     if h.orthogonalize == "none" or (h.orthogonalize == "matrices" and len(w.shape) < 2):
         adam = SimpleNamespace(betas=h.adamw_betas, eps=h.adamw_eps)
         direction, state = adam_direction(xp, adam, t, g, mean, square)

@@ -14,7 +14,7 @@ from ..arrays import Array, Arrays, Hyper, Update
 from ..base import OptimizerConfig
 from ..knobs import Decay, Eps, Knob, NonNegative, Rate, WeightDecay
 
-# %% ../../../nbs/optim/rules/schedule_free.ipynb #abb1fbc1
+# %% ../../../nbs/optim/rules/schedule_free.ipynb #d4bb0534
 def schedule_free_adamw(
     xp: Arrays,
     h: Hyper,
@@ -26,6 +26,11 @@ def schedule_free_adamw(
     top_rate: Array = 0.0,
     total: Array = 0.0,
 ) -> Update:
+    """
+    z ← z − lr·g / (√v̂ + ε)
+    x ← the average of z so far
+    w = β₁x + (1 − β₁)z
+    """
     beta1, beta2 = h.betas
     top_rate = xp.maximum(top_rate, h.lr)
     weight = t**h.r * top_rate**h.weight_lr_power

@@ -24,10 +24,14 @@ from optexplore.optim.knobs import (
     WeightDecay,
 )
 
-# %% ../../../nbs/optim/rules/signs.ipynb #b58c7ecc
+# %% ../../../nbs/optim/rules/signs.ipynb #162e053b
 def rprop(
     xp: Arrays, h: Hyper, t: int, w: Array, g: Array, previous: Array = 0.0, size: Array = 0.0
 ) -> Update:
+    """
+    Δ ← η₊Δ, or η₋Δ if g changed sign
+    w ← w − Δ·sign(g)
+    """
     agreement = g * previous
     growth = xp.where(agreement > 0, h.etas[1], xp.where(agreement < 0, h.etas[0], 1.0))
     size = xp.where(t > 1, size, h.lr) * growth
@@ -57,8 +61,12 @@ class Rprop(OptimizerConfig):
     ] = (1e-6, 50.0)
     maximize: Maximize = False
 
-# %% ../../../nbs/optim/rules/signs.ipynb #9ae8a323
+# %% ../../../nbs/optim/rules/signs.ipynb #2727f517
 def lion(xp: Arrays, h: Hyper, t: int, w: Array, g: Array, mean: Array = 0.0) -> Update:
+    """
+    w ← w − lr·sign(β₁m + (1 − β₁)g)
+    m ← β₂m + (1 − β₂)g
+    """
     beta1, beta2 = h.betas
     direction = xp.sign(beta1 * mean + (1 - beta1) * g)
     w = w * (1 - h.lr * h.weight_decay) - h.lr * direction

@@ -2,7 +2,7 @@
 // contour under them. The files in this folder are joined into one module (dashboards/plot.ipynb).
 
 const DASHES = { solid: [], dash: [8, 5], dot: [2, 4], dashdot: [8, 4, 2, 4] };
-const ARROWS = { gradient: "#999999", momentum: "#56B4E9", update: "#EE6677" };
+const ARROWS = { "−gradient": "#999999", "−momentum": "#56B4E9", update: "#EE6677" };
 
 // From data to pixels within the plot area. Far-off points are pulled in, since a canvas drops a
 // line with huge coordinates.

@@ -1,0 +1,85 @@
+"""The playground and the schedule designer, driven through their widgets with no browser."""
+
+import ipywidgets
+import numpy as np
+import pytest
+import torch
+from helpers import BUILT_IN, DATA
+
+import optexplore as ox
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_optimizer_is_offered_with_working_sliders_and_a_map(name):
+    playground = ox.Playground(optimizers=["sgd"])
+    playground.course_panel.controls["steps"].box.value = "30"
+    playground.add_menu.value = name
+    assert playground.racers[1].name == name
+    assert playground.race.losses[1][-1] < playground.race.losses[1][0]
+    assert "←" in playground.view.map.frame["arrows"]["equations"]
+    for control in playground.panel.controls.values():
+        for end in (control.input.max, 0, control.input.max // 2) if control.box else ():
+            moved, control.input.value = control.input.value != end, end
+            taken = playground.racers[1].get(control.knob.name) == control.notches[end]
+            assert taken or control.message.value or not moved
+    playground.view_menu.value = "stability map"
+    exec(
+        playground.code()
+        .replace("ox.stability_map(", "found = (ox.stability_map(")
+        .replace(").plot()", "))"),
+        scope := {},
+    )
+    np.testing.assert_array_equal(scope["race"].paths, playground.race.paths)
+    np.testing.assert_array_equal(scope["found"].loss, playground.stability.result.loss)
+
+
+def test_schedules_outside_classes_and_limits():
+    playground = ox.Playground(optimizers=["sgd", torch.optim.LBFGS])
+    for name in playground.schedule_menu.options:
+        playground.schedule_menu.value = name
+        assert playground.racers[0].schedule.name == name
+    playground.schedule_menu.value = "cosine"
+    playground.schedule_panel.controls["warmup"].box.value = "20"
+    playground.panel.controls["momentum"].box.value = "0.5"
+    assert playground.racers[0] == ox.SGD(momentum=0.5, schedule=ox.Cosine(warmup=20))
+    for _ in range(11):
+        playground.duplicate()
+    assert len(playground.racers) == 12 and "12 racers" in playground.problem.value
+
+
+def test_a_bad_formula_keeps_the_picture():
+    playground = ox.Playground()
+    race = playground.race
+    playground.formula.value = "x + <b>"
+    assert playground.race is race and "▶&lt;b&gt;" in playground.problem.value
+
+
+def test_closing_leaves_no_widgets():
+    ox.Playground().close()
+    before = len(ipywidgets.widgets.widget._instances)
+    playground, designer = ox.Playground(), ox.ScheduleDesigner()
+    for index in range(4):
+        playground.choose(index)
+    designer.then("step")
+    playground.close(), designer.close()
+    assert len(ipywidgets.widgets.widget._instances) == before
+
+
+def test_the_designer_draws_every_schedule_and_its_code_gives_it_back():
+    designer = ox.ScheduleDesigner(["constant"], steps=100)
+    for name in designer.kind_menu.options:
+        designer.kind_menu.value = name
+        assert not designer.problem.value and designer.config.schedule.name == name
+        exec(designer.code(), scope := {})
+        drawn = np.frombuffer(designer.rates.frame["paths"][0]["y"]["f4"], "<f4")
+        np.testing.assert_allclose(drawn, scope["config"].rates(100, 100, 50), rtol=1e-6)
+
+
+def test_the_designer_loads_a_nemo_file_and_edits_lists():
+    designer = ox.ScheduleDesigner(["multi_step"])
+    designer.panel.controls["milestones"].input.value = "[3, 7]"
+    assert designer.config.schedule.milestones == (3, 7)
+    designer.load(DATA / "reference/configs/01_flat.yaml")
+    assert designer.config == ox.load_config(DATA / "reference/configs/01_flat.yaml")
+    designer.load("missing.yaml")
+    assert "missing.yaml" in designer.problem.value and len(designer.configs) == 2
