@@ -35,6 +35,8 @@ _MODULES = {
     "engine.stability": "stability_map",
     "engine.run": "Run",
     "engine.diff": "diff",
+    "engine.sweep": "sweep",
+    "analysis.compare": "compare",
     "analysis.landscape": "landscape",
     "analysis.line": "line",
     "analysis.curvature": "sharpness spectrum",
@@ -46,6 +48,7 @@ _MODULES = {
     "dashboards.designer": "ScheduleDesigner",
     "dashboards.training": "LiveTraining",
     "dashboards.explorer": "LandscapeExplorer",
+    "dashboards.arena": "Arena",
     "dashboards.watch": "watch",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

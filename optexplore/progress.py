@@ -5,25 +5,25 @@
 # %% auto #0
 __all__ = ['Cancelled', 'tick', 'listening']
 
-# %% ../nbs/progress.ipynb #9508c231
+# %% ../nbs/progress.ipynb #e5d1cb3c
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_listener: ContextVar[Callable[[], object]] = ContextVar("listener", default=bool)
+_listener: ContextVar[Callable[[int], object]] = ContextVar("listener", default=bool)
 
-# %% ../nbs/progress.ipynb #03166c6a
+# %% ../nbs/progress.ipynb #f2343a21
 class Cancelled(BaseException):
     """The work is no longer wanted. Like an interrupt, it passes through `except Exception`."""
 
 
-def tick() -> None:
-    """Say that one more piece is done."""
-    _listener.get()()
+def tick(pieces: int = 1) -> None:
+    """Say that some more pieces are done."""
+    _listener.get()(pieces)
 
 
 @contextmanager
-def listening(listener: Callable[[], object]) -> Iterator[None]:
+def listening(listener: Callable[[int], object]) -> Iterator[None]:
     """Have `listener` called at each tick in the block."""
     token = _listener.set(listener)
     try:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Source', 'Data', 'CHUNK_BYTES', 'task_of', 'task_and_model', 'Probe']
 
-# %% ../../nbs/analysis/probe.ipynb #953a2dc5
+# %% ../../nbs/analysis/probe.ipynb #ab824ad3
 import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ from ..errors import OptexploreError, brief, suggest, whole
 from ..problems import catalog
 from ..problems.data import batch_size_of
 from ..problems.randomness import CPU, borrowed
-from ..problems.task import Task, copy_module
+from ..problems.task import Task, activation_bytes, copy_module
 from ..progress import tick
 
 Source = Run | Task | str
@@ -119,7 +119,7 @@ class Probe:
             total = total + share * float(scores[metric])
         return float(total)
 
-# %% ../../nbs/analysis/probe.ipynb #863236c1
+# %% ../../nbs/analysis/probe.ipynb #c73bd9bf
 def _sample(probe: Probe, samples: int, data: Data) -> list[Any]:
     if data not in ("train", "valid"):
         raise OptexploreError(f"data={brief(data)} should be 'train' or 'valid'.", "data")
@@ -144,22 +144,11 @@ def _sample(probe: Probe, samples: int, data: Data) -> list[Any]:
 
 def _enlargement(probe: Probe, trial: list[Any]) -> int:
     """How many of the task's batches can go into one. `trial` is two, and then both together."""
-    kept: list[int] = []
-    owned = {param.data_ptr() for param in probe.model.parameters()}
-
-    def note(tensor: torch.Tensor) -> None:
-        kept.append(0 if tensor.is_sparse or tensor.data_ptr() in owned else tensor.nbytes)
-
-    with (
-        torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing),
-    ):
-        first = float(probe.task.loss(probe.model, trial[0]).detach())
-    room = CHUNK_BYTES // max(1, sum(kept))
+    room = CHUNK_BYTES // max(1, activation_bytes(probe.task, probe.model, trial[0]))
     if room < 2:
         return 1
     with torch.no_grad():
-        second, both = (float(probe.task.loss(probe.model, batch)) for batch in trial[1:])
+        first, second, both = (float(probe.task.loss(probe.model, batch)) for batch in trial)
     a, b = batch_size_of(trial[0]), batch_size_of(trial[1])
     return room if abs((a * first + b * second) / (a + b) - both) <= 1e-4 * abs(both) else 1
 

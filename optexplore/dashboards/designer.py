@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_CURVES', 'MOST_POINTS', 'Plan', 'schedule_names', 'sampled', 'ScheduleDesigner']
 
-# %% ../../nbs/dashboards/designer.ipynb #1021e527
+# %% ../../nbs/dashboards/designer.ipynb #f9fa2127
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -18,7 +18,7 @@ from .cells import belongs_to_this_cell
 from .controls import ConfigPanel
 from .parts import Dashboard, Note, Picker, button, compact, dropdown
 from .plot import Plot
-from .training import LiveTraining
+from .training import Below
 from ..errors import OptexploreError
 from ..integrations.config_files import config_text, load_config
 from ..optim import registry
@@ -64,7 +64,7 @@ def sampled(config: OptimizerConfig, plan: Plan) -> tuple[Any, Any]:
     steps = np.unique(np.concatenate([np.arange(min(100, plan.steps)), even.round()])).astype(int)
     return steps, np.array([config.curves(step, clock)["lr"] for step in steps.tolist()])
 
-# %% ../../nbs/dashboards/designer.ipynb #58674995
+# %% ../../nbs/dashboards/designer.ipynb #6d4d5407
 class ScheduleDesigner(Dashboard):
     """Design a learning-rate schedule, beside others.
 
@@ -86,10 +86,9 @@ class ScheduleDesigner(Dashboard):
             for each in (given if isinstance(given, list | tuple) else [given])
         ]
         super().__init__()
-        self.task, self.plan, self.configs = task, plan, configs
+        self.plan, self.configs = plan, configs
         self.chosen = self.part = 0
-        self.live: LiveTraining | None = None
-        self.on_send: Callable[[OptimizerConfig, int], Any] = self._train_below
+        self.training: Any = Below(self, task)  # where a config is sent
         _assemble(self)
         self.show(configs, chosen=len(configs) - 1)
         belongs_to_this_cell(self)
@@ -148,11 +147,6 @@ class ScheduleDesigner(Dashboard):
         made = f"config = {to_code(self.config)}\n# opt = config.build(model, {clock})"
         return "\n".join([*imports_for(self.config), "import optexplore as ox\n", made])
 
-    def close(self) -> None:
-        if live := getattr(self, "live", None):
-            live.close()
-        super().close()
-
     def _starter(self, name: str, warm: bool) -> Schedule:
         return drafts.starter(name, self.config.lr or self.plan.lr, self.plan.steps, warm)
 
@@ -189,13 +183,6 @@ class ScheduleDesigner(Dashboard):
                     drafts.with_point(shape, index, step - first, rate, self.config.lr, length)
                 )
 
-    def _train_below(self, config: OptimizerConfig, steps: int) -> None:
-        if self.live is None:
-            self.live = LiveTraining(self.task, config, steps=steps)
-            self.children = [*self.children, self.live]
-        else:
-            self.live.begin(config, steps=steps)
-
 
 def _as_config(given: Any, plan: Plan) -> OptimizerConfig:
     if isinstance(given, OptimizerConfig):
@@ -205,7 +192,7 @@ def _as_config(given: Any, plan: Plan) -> OptimizerConfig:
     schedule = drafts.starter(given, plan.lr, plan.steps) if isinstance(given, str) else given
     return registry.optimizer("adamw", lr=plan.lr, schedule=schedule)
 
-# %% ../../nbs/dashboards/designer.ipynb #f7cbbe5c
+# %% ../../nbs/dashboards/designer.ipynb #7b5fa38d
 def _assemble(board: ScheduleDesigner) -> None:
     def menu(label: str, action: Callable[[Any], Any], tip: str) -> Any:
         def act(value: Any) -> None:
@@ -217,7 +204,7 @@ def _assemble(board: ScheduleDesigner) -> None:
 
     def send() -> None:
         with board.problem.catching():
-            board.on_send(board.config, board.plan.steps)
+            board.training.begin(board.config, steps=board.plan.steps)
 
     board.rates = Plot(
         "The learning rate at each step",

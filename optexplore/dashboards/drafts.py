@@ -18,7 +18,7 @@ from ..optim.schedules.compose import Chain
 from ..optim.schedules.cycles import Piecewise
 from ..problems.surfaces import Floats
 
-# %% ../../nbs/dashboards/drafts.ipynb #f1d36957
+# %% ../../nbs/dashboards/drafts.ipynb #5204a891
 def starter(name: str, lr: float, steps: int, warm: bool = True) -> Schedule:
     """The schedule called `name`, with values that show its character."""
     cls = registry.schedule_class(name)
@@ -32,10 +32,11 @@ def starter(name: str, lr: float, steps: int, warm: bool = True) -> Schedule:
         for field, info in cls.model_fields.items()
         if info.is_required()
     }
-    for field in (
-        cls.model_fields.keys() & {"warmup", "warmup_steps", "num_warmup_steps"} if warm else ()
-    ):
-        options[field] = steps // 10
+    for field in cls.model_fields.keys() & {"warmup", "warmup_steps", "num_warmup_steps"}:
+        if warm and cls is not Piecewise:
+            options[field] = 0.1 if field == "warmup" else steps // 10
+    if "min_lr_rate" in cls.model_fields:
+        options["min_lr_rate"] = 0.1
     for field in cls.model_fields.keys() & {"step_size_up"}:
         options[field] = max(1, steps // 6)
     return cls(**options)

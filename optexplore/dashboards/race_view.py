@@ -28,7 +28,7 @@ from ..plots.landscapes import solid
 from ..plots.races import arrows, loss_curves
 from ..plots.style import Spec, line_styles
 
-# %% ../../nbs/dashboards/race_view.ipynb #abb6bebd
+# %% ../../nbs/dashboards/race_view.ipynb #63db2347
 def table_of(race: Race, shown: list[int]) -> str:
     """The results as HTML."""
     lines, rows = line_styles(config.name for config in race.configs), []
@@ -62,6 +62,8 @@ class RaceView:
     """The map and the curves, which play together, and the table."""
 
     def __init__(self, on_start: Callable[[float, float], Any], on_zoom: Callable[[], Any]) -> None:
+        self.window: Any = None
+
         def zoom(window: Any) -> None:
             self.window = window
             on_zoom()
@@ -71,7 +73,6 @@ class RaceView:
             Plot("Loss at each step"),
             parts.styled(widgets.HTML(), "ox-results"),
         )
-        self.window: Any = None
         self._ground: Any = None
         self._clock = uuid.uuid4().hex
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['REPORT_SECONDS', 'CROWDED_SECONDS', 'TURN_SECONDS', 'Server', 'main']
 
-# %% ../../nbs/live/server.ipynb #dcf79816
+# %% ../../nbs/live/server.ipynb #a8c93a86
 import linecache
 import os
 import pickle
@@ -22,6 +22,7 @@ from ..engine.devices import set_switches
 from ..errors import OptexploreError
 from . import pipe
 from .host import Host, explain
+from ..pickling import dumps
 from ..progress import Cancelled, listening
 
 REPORT_SECONDS, CROWDED_SECONDS = 0.1, 1.0
@@ -39,7 +40,7 @@ def _watch_parent(parent: int) -> None:
         time.sleep(1)
     os._exit(0)
 
-# %% ../../nbs/live/server.ipynb #07374309
+# %% ../../nbs/live/server.ipynb #614f96db
 class Server:
     """Runs one session, for requests from `inbox`."""
 
@@ -69,8 +70,8 @@ class Server:
             self.report()
 
     def run_job(self, host: Host, job: Iterator[object]) -> None:
-        def give_way() -> None:
-            host.ticks += 1
+        def give_way(pieces: int = 0) -> None:
+            host.ticks += pieces
             if time.monotonic() - self.job_resumed < TURN_SECONDS:
                 return
             host.job_used(time.monotonic() - self.job_resumed)
@@ -123,7 +124,7 @@ class Server:
             self.report_due = now + min(2.0, max(least, 32 * (now - started)))
 
     def send(self, *message: Any) -> None:
-        pipe.write(self.sink, pipe.dumps(message))
+        pipe.write(self.sink, dumps(message))
 
 
 def main() -> None:

@@ -29,7 +29,7 @@ from ..problems.task import Task
 
 MOST_BRANCHES = 24
 
-# %% ../../nbs/live/session.ipynb #1feb2c97
+# %% ../../nbs/live/session.ipynb #b6f20419
 class Session(Host):
     """Some branches of a run, one of which is active."""
 
@@ -64,10 +64,10 @@ class Session(Host):
         """Start again from step 0, with the config that the session began with."""
         self._start_over([Run(self.task, self.config, **self.options)])
 
-    def start_with(self, task: Task, config: OptimizerConfig, options: dict[str, Any]) -> None:
+    def start_with(self, config: OptimizerConfig, options: dict[str, Any]) -> None:
         """Start again from step 0, with another config or other options."""
-        self._start_over([Run(task, config, **options)])
-        self.task, self.config, self.options = task, config, options
+        self._start_over([Run(self.task, config, **options)])
+        self.config, self.options = config, options
 
     def resume(self, folder: Path, configs: list[OptimizerConfig]) -> None:
         """Take up the branches in an autosave folder."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['kernel_settings', 'cause_of_death', 'Worker']
 
-# %% ../../nbs/live/worker.ipynb #b9543c78
+# %% ../../nbs/live/worker.ipynb #15be02ee
 import contextlib
 import itertools
 import linecache
@@ -24,6 +24,7 @@ from typing import Any
 from ..engine.devices import read_switches
 from ..errors import OptexploreError
 from . import pipe
+from ..pickling import dumps
 
 # %% ../../nbs/live/worker.ipynb #944b1c42
 def kernel_settings() -> dict[str, Any]:
@@ -42,7 +43,7 @@ def cause_of_death(code: int, output: str) -> str:
         reason = f"The worker process exited with code {code}."
     return f"{reason}\nIts last output:\n{output}" if output else reason
 
-# %% ../../nbs/live/worker.ipynb #07645d58
+# %% ../../nbs/live/worker.ipynb #bc63a295
 class Worker:
     """A process that hosts a session. The two callbacks are called on another thread."""
 
@@ -70,7 +71,7 @@ class Worker:
 
     def call(self, command: str, *arguments: Any, **named: Any) -> Future[Any]:
         """Ask the session to do something. `named` labels the arguments, for error messages."""
-        payload, number = pipe.dumps((command, arguments), **named), next(self._numbers)
+        payload, number = dumps((command, arguments), **named), next(self._numbers)
         future: Future[Any] = Future()
         with self._lock:
             if self._ended:
