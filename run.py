@@ -4,6 +4,8 @@ python run.py lab [flags]    open the dashboards; flags go to JupyterLab
 python run.py test [flags]   run the tests; flags go to pytest
 python run.py check          run ruff, mypy and import-linter
 python run.py export         format and clean the notebooks, and export the package
+python run.py docs           build the API site in _site; needs Quarto
+python run.py doctor         report versions and devices, and check the widgets
 python run.py gpu            run the GPU tests and the GPU benchmark
 """
 
@@ -88,6 +90,8 @@ def commands(name: str, flags: "list[str]", settings: "dict[str, str]") -> "list
         "test": [["pytest", *flags]],
         "check": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]],
         "export": [["ruff", "format"], ["nbdev-clean"], ["nbdev-export"]],
+        "docs": [["python", "docs/build_site.py"]],
+        "doctor": [["optexplore", "doctor"]],
         "gpu": [["pytest", "-m", "gpu"], ["python", "benchmarks/run_speed.py", "--device=cuda"]],
     }.get(name, [])
 
@@ -100,7 +104,7 @@ def main(words: "list[str]") -> int:
     if not steps:
         print(__doc__)
         return 0 if words[:1] in (["-h"], ["--help"]) else 2
-    programs = prepare(settings, tools=words[0] != "lab")
+    programs = prepare(settings, tools=words[0] not in ("lab", "doctor"))
     os.environ["PATH"] = os.pathsep.join([str(programs), os.environ.get("PATH", "")])
     os.chdir(ROOT)
     for program, *arguments in steps:

@@ -16,7 +16,7 @@ import optexplore as ox
 
 SCALING = """
 import resource, time, numpy, optexplore as ox
-ox.sweep("digits-mlp", "adamw", {{"lr": [1, 2, 3]}}, 2, device="cpu")
+ox.sweep("digits-mlp", "adamw", {{"lr": [1, 2, 3]}}, 2, device="cpu", progress=False)
 rates, started = numpy.geomspace(1e-4, 0.1, {trials}), time.perf_counter()
 ox.sweep("digits-mlp", "adamw", {{"lr": rates}}, 300, device="cpu", progress=False)
 print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)

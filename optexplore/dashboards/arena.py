@@ -66,7 +66,7 @@ def in_words(seconds: float) -> str:
             return f"{max(2, round(seconds / size))} {unit}"
     return f"{seconds / 3600:.1f} hours"
 
-# %% ../../nbs/dashboards/arena.ipynb #619e900e
+# %% ../../nbs/dashboards/arena.ipynb #5e3cc2f9
 class Arena(Hosted):
     """Compare optimizers fairly on a task, in a worker process.
 
@@ -146,6 +146,13 @@ class Arena(Hosted):
             trial.config, steps=self.result.checkpoints[-1], seed=trial.seed, device=self.device
         )
 
+    def open_best(self) -> None:
+        """Train the winner's config, or in a tie the leader's, in live training."""
+        with self.problem.catching():
+            self.training.begin(
+                self._best(), steps=self.result.checkpoints[-1], seed=0, device=self.device
+            )
+
     def code(self) -> str:
         """The library call for this comparison."""
         imports = sorted({line for config in self.chosen.values() for line in imports_for(config)})
@@ -157,9 +164,7 @@ class Arena(Hosted):
 
     def save_config(self, path: PathLike) -> None:
         """Write the winner's config, or in a tie the leader's."""
-        if not self.result.configs:
-            raise OptexploreError("No trial has finished yet.")
-        save_config(next(iter(self.result.configs.values())), path)
+        save_config(self._best(), path)
 
     def save_html(self, path: PathLike) -> None:
         """Write the leaderboard and the pictures as one page that needs no network."""
@@ -206,6 +211,11 @@ class Arena(Hosted):
         if hasattr(self, "folder"):
             shutil.rmtree(self.folder, ignore_errors=True)
 
+    def _best(self) -> OptimizerConfig:
+        if not self.result.configs:
+            raise OptexploreError("No trial has finished yet.")
+        return next(iter(self.result.configs.values()))
+
     def _options(self) -> dict[str, Any]:
         search = SEARCHES[self.search_menu.value]
         usable = {name for config in self.chosen.values() for name in knobs_of(config)}
@@ -222,7 +232,7 @@ class Arena(Hosted):
             write(path := unused_path(name))
             self.saved.say(f"Saved as {path}")
 
-# %% ../../nbs/dashboards/arena.ipynb #58706e8e
+# %% ../../nbs/dashboards/arena.ipynb #0cb72cad
 def _assemble(arena: Arena, ticked: int, budget: Budget) -> None:
     def redraw(_: Any) -> None:
         if arena.report:
@@ -282,7 +292,10 @@ def _assemble(arena: Arena, ticked: int, budget: Budget) -> None:
                 arena.metric_menu,
                 arena.estimate,
             ),
-            Note("Click a trial to open it in live training."),
+            parts.row(
+                button("Train the best", "Open it in live training", arena.open_best),
+                Note("or click any trial"),
+            ),
             parts.row(
                 *(
                     button(label, tip, functools.partial(arena._export, name, write), "download")

@@ -114,7 +114,7 @@ def offer(menu: Any, options: list[Any], value: Any) -> None:
             menu.options = wanted
         menu.value = value
 
-# %% ../../nbs/dashboards/parts.ipynb #d279ca34
+# %% ../../nbs/dashboards/parts.ipynb #cacb6f91
 class Picker(widgets.VBox):
     """Rows of a line sample, a name to click, and a remark."""
 
@@ -145,7 +145,7 @@ class Picker(widgets.VBox):
 class CodeBox(anywidget.AnyWidget):
     """Shows some code over the dashboard, and puts it on the clipboard."""
 
-    _esm = static("code.js")
+    _esm = static("access.js") + static("code.js")
     code = traitlets.Unicode().tag(sync=True)
 
 # %% ../../nbs/dashboards/parts.ipynb #a6871a02

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FAR', 'Traced', 'TracedArrays', 'clipped_together', 'clipped', 'Outline', 'outline', 'namespace', 'momentum_of',
-           'loop_for']
+           'loop_for', 'is_elementwise']
 
 # %% ../../nbs/engine/compiled.ipynb #6fcd474b
 import functools
@@ -170,3 +170,13 @@ def loop_for(plan: Outline, lanes: bool, momentum: bool = False) -> Callable[...
         "return w0, w1, kept",
     ]
     return compile_function("\n ".join(lines), arrays=lanes)  # type: ignore[no-any-return]
+
+# %% ../../nbs/engine/compiled.ipynb #42bad354
+def is_elementwise(config: OptimizerConfig) -> bool:
+    plan, tape, rule = outline(config, ()), Tape(), type(config).rule
+    h = namespace(plan.cls, dict(plan.built_in) | {name: tape.input(name) for name in plan.given})
+    t, w, g = map(tape.input, "twg")
+    try:
+        return rule is not None and bool(apply_rule(rule, TracedArrays(), h, t, w, g, {}))
+    except (TypeError, ValueError, AttributeError, LookupError):
+        return False

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stack', 'over_lanes', 'Dials', 'Lanes', 'train_together']
 
-# %% ../../nbs/engine/lanes.ipynb #82417e0b
+# %% ../../nbs/engine/lanes.ipynb #3f95ff9e
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from .compiled import clipped_together
+from .compiled import clipped_together, is_elementwise
 from .model_state import in_eval_mode, tensors_of
 from .trainer import mean_scores
 from .trials import Outcome, Terms, Trial, outcome_of
@@ -30,7 +30,7 @@ from ..progress import tick
 
 Stack = dict[str, torch.Tensor]
 
-# %% ../../nbs/engine/lanes.ipynb #07cf97be
+# %% ../../nbs/engine/lanes.ipynb #60c57718
 def _merged(values: Sequence[Any], like: torch.Tensor) -> Any:
     if all(value == values[0] for value in values):
         return values[0]
@@ -59,6 +59,17 @@ def over_lanes(function: Callable[..., Any], *arguments: Any) -> Any:
 def _refilled(leaves: list[Any], tensors: list[torch.Tensor]) -> list[Any]:
     fresh = iter(tensors)
     return [next(fresh) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+
+
+def _broadcast(value: Any, like: torch.Tensor) -> Any:
+    """Hyperparameters, shaped so that each lane's meet that lane of `like`."""
+    if isinstance(value, dict):
+        return {key: _broadcast(item, like) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_broadcast(item, like) for item in value)
+    return (
+        value.to(like.dtype).view(-1, *[1] * (like.ndim - 1)) if torch.is_tensor(value) else value
+    )
 
 
 class Dials:
@@ -93,7 +104,7 @@ class Dials:
             key: _merged([getattr(each, key) for each in limits], self.like) for key in CLIPS
         }
 
-# %% ../../nbs/engine/lanes.ipynb #1f67ad97
+# %% ../../nbs/engine/lanes.ipynb #f9b16c51
 class _Call(nn.Module):
     """Lets `functional_call` lend weights to any function of the model."""
 
@@ -123,6 +134,8 @@ class Lanes:
         self.trainable = [name for name, tensor in tensors.items() if tensor.requires_grad]
         self.states: dict[str, dict[str, Any]] = {name: {} for name in self.trainable}
         self.counts = dict.fromkeys(self.trainable, 0)
+        self.elementwise = all(is_elementwise(trial.config) for trial in trials)
+        self.xp = Tensors(self.dials.like.dtype)
 
     def call(self, function: Callable[..., Any], stack: Stack, batch: Any) -> Any:
         def one(tensors: Stack) -> Any:
@@ -139,32 +152,33 @@ class Lanes:
         weights = {name: self.stack[name].detach().requires_grad_() for name in self.trainable}
         losses: torch.Tensor = self.call(trainer.task.loss, self.stack | weights, batch).flatten()
         found = torch.autograd.grad(losses.sum(), list(weights.values()), allow_unused=True)
-        grads = {name: g for name, g in zip(weights, found, strict=True) if g is not None}
+        grads = {
+            name: g.contiguous() for name, g in zip(weights, found, strict=True) if g is not None
+        }
         if self.dials.moves:
             self.options, self.limits = self.dials.at(step)
         self.counts |= {name: self.counts[name] + 1 for name in grads}
-        old = {name: (self.stack[name], self.states[name]) for name in grads}
-        for name, new in over_lanes(self._update, self.options, self.limits, old, grads).items():
-            self.stack[name], self.states[name] = new
+        if any(limit is not None for limit in self.limits.values()):
+            grads = over_lanes(self._clip, self.limits, grads)
+        for values, names in zip(self.options, self.dials.names, strict=True):
+            for name in filter(grads.__contains__, names):
+                now = (self.counts[name], self.stack[name], grads[name], self.states[name])
+                if self.elementwise:
+                    new = self._update(_broadcast(values, grads[name]), *now)
+                else:
+                    new = over_lanes(self._update, values, *now)
+                self.stack[name], self.states[name] = new
         return losses.detach()
 
-    def _update(self, options: Any, limits: Any, old: Any, grads: Stack) -> dict[str, Any]:
-        rule, new = type(self.config).rule, {}
+    def _clip(self, limits: Any, grads: Stack) -> Stack:
+        clipped = clipped_together(self.xp, SimpleNamespace(**limits), list(grads.values()))
+        return dict(zip(grads, clipped, strict=True))
+
+    def _update(self, values: Any, t: int, w: torch.Tensor, g: torch.Tensor, state: Any) -> Any:
+        rule = type(self.config).rule
         assert rule is not None
-        xp = Tensors(self.dials.like.dtype)
-        grads = dict(
-            zip(
-                grads,
-                clipped_together(xp, SimpleNamespace(**limits), list(grads.values())),
-                strict=True,
-            )
-        )
-        for values, names in zip(options, self.dials.names, strict=True):
-            for name in filter(grads.__contains__, names):
-                (w, state), h = old[name], SimpleNamespace(**values)
-                moved, state = apply_rule(rule, xp, h, self.counts[name], w, grads[name], state)
-                new[name] = moved.to(w.dtype), state
-        return new
+        moved, state = apply_rule(rule, self.xp, SimpleNamespace(**values), t, w, g, state)
+        return moved.to(w.dtype), state
 
     def _for_evaluation(self, options: Any, stack: Stack, states: Any) -> Stack:
         found = {

@@ -46,7 +46,7 @@ class Arrays:
         """The root mean square of a whole tensor."""
         return self.norm(x) / math.sqrt(math.prod(x.shape))
 
-# %% ../../nbs/optim/arrays.ipynb #cdf4c550
+# %% ../../nbs/optim/arrays.ipynb #decc5967
 class Tensors(Arrays):
     """The same operations on tensors of one dtype."""
 
@@ -54,7 +54,7 @@ class Tensors(Arrays):
         self.dtype = dtype
 
     def sqrt(self, x: Array) -> Array:
-        return x**0.5
+        return x.sqrt() if torch.is_tensor(x) else x**0.5
 
     def sign(self, x: Array) -> Array:
         return x.sign() if torch.is_tensor(x) else (x > 0) - (x < 0)

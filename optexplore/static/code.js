@@ -1,4 +1,4 @@
-// The box that "Copy as code" opens (dashboards/controls.ipynb).
+// The box that "Copy as code" opens (dashboards/parts.ipynb).
 
 function render({ model, el }) {
   const text = document.createElement("pre");
@@ -36,6 +36,7 @@ function render({ model, el }) {
     if (model.get("code")) toClipboard();
   });
   update();
+  return keepAccessible(el);
 }
 
 export default { render };

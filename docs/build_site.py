@@ -1,0 +1,78 @@
+"""Build the API site from the notebooks, with their outputs, in `_site`.
+
+The notebooks are run in a copy, so the sources stay free of outputs.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import plotly.io
+from plotly.offline import get_plotlyjs
+
+ROOT = Path(__file__).resolve().parent.parent
+QUARTO = """
+project: {type: website, resources: [plotly.min.js]}
+format:
+  html: {theme: cosmo, toc: true}
+website:
+  title: optexplore
+  sidebar: {style: floating}
+metadata-files: [nbdev.yml, sidebar.yml]
+"""
+INDEX = """---
+title: optexplore
+---
+
+Each page is the notebook that defines one module, with its reasons and examples. To see how an
+optimizer works, start with [SGD](optim/rules/sgd.ipynb) and [Adam](optim/rules/adam.ipynb). For
+training that can be rewound, start with [Runs](engine/run.ipynb).
+"""
+
+
+def make_static(notebook: Path, depth: int) -> None:
+    """Turn figures into HTML that uses the site's copy of plotly.js, and widgets into a note."""
+    content = json.loads(notebook.read_text("utf-8"))
+    for output in (output for cell in content["cells"] for output in cell.get("outputs", ())):
+        data = output.get("data", {})
+        if figure := data.get("application/vnd.plotly.v1+json"):
+            library = "../" * depth + "plotly.min.js"
+            page = plotly.io.to_html(
+                figure, include_plotlyjs=library, full_html=False, validate=False
+            )
+            output["data"] = {"text/html": [page]}
+        elif "application/vnd.jupyter.widget-view+json" in data:
+            output["data"] = {"text/plain": ["A live widget. Run this notebook to use it."]}
+    notebook.write_text(json.dumps(content), "utf-8")
+
+
+if not shutil.which("quarto"):
+    sys.exit(
+        "The site needs Quarto. Install it from https://quarto.org, or with: conda install -c "
+        "conda-forge quarto"
+    )
+with tempfile.TemporaryDirectory() as folder:
+    copy, nbs = Path(folder), Path(folder, "nbs")
+    for name in ("nbs", "optexplore"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns(".*"))
+    shutil.copy(ROOT / "pyproject.toml", copy)
+    environment = os.environ | {"PLOTLY_RENDERER": "plotly_mimetype"}
+    subprocess.run(
+        ["nbdev-test", "--n-workers", "0", "--save"], cwd=copy, env=environment, check=True
+    )
+    for path in nbs.rglob("*.ipynb"):
+        make_static(path, len(path.relative_to(nbs).parts) - 1)
+    for name, text in (
+        ("_quarto.yml", QUARTO),
+        ("index.qmd", INDEX),
+        ("plotly.min.js", get_plotlyjs()),
+    ):
+        (nbs / name).write_text(text, "utf-8")
+    subprocess.run(["nbdev-docs", "--n-workers", "0"], cwd=copy, check=True)
+    shutil.rmtree(ROOT / "_site", ignore_errors=True)
+    shutil.move(copy / "_docs", ROOT / "_site")
+print(f"Open {ROOT / '_site' / 'index.html'}")
