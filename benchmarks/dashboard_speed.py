@@ -22,13 +22,13 @@ live
 """
 MEASURE = """
 rates = {"live": [], "headless": []}
-for _ in range(6):
+for _ in range(5):
     first, started = run.step, time.perf_counter()
-    run.advance(progress=False, until=lambda: time.perf_counter() > started + 4)
+    run.advance(progress=False, until=lambda: time.perf_counter() > started + 12)
     rates["headless"].append((run.step - first) / (time.perf_counter() - started))
     first, started = live.worker.call("report").result().step, time.perf_counter()
     live.start()
-    time.sleep(4)
+    time.sleep(12)
     live.worker.call("play", False).result()
     taken = time.perf_counter() - started
     rates["live"].append((live.worker.call("report").result().step - first) / taken)

@@ -8,8 +8,11 @@ import pytest
 import pytorch_optimizer
 import torch
 from helpers import BUILT_IN, loss_of, one_weight, refuses, small_model, train
+from hypothesis import given
+from hypothesis import strategies as st
 
 import optexplore as ox
+from optexplore.engine.settings import value_at
 from optexplore.optim.code import to_code
 
 
@@ -163,3 +166,14 @@ assert not {"plotly", "ipywidgets", "anywidget", "nbdev", "fastcore"} & set(sys.
 assert all(getattr(ox, name).__doc__ for name in ox.__all__)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@given(st.sampled_from(BUILT_IN), st.data())
+def test_any_slider_position_survives_a_file_and_code(tmp_path, name, data):
+    config = ox.optimizer(name)
+    for knob in (knob for knob in config.knobs.values() if knob.kind != "other"):
+        change = {knob.name: value_at(knob, data.draw(st.floats(0, 1)))}
+        config = config.replace(**change) if config.accepts(**change) else config
+    ox.save_config(config, tmp_path / "config.yaml")
+    exec(f"again = {to_code(config)}", scope := {"ox": ox})
+    assert ox.load_config(tmp_path / "config.yaml") == scope["again"] == config

@@ -49,3 +49,17 @@ def test_the_dashboard_trains_on_the_card():
     report = live.worker.call("report").result()
     live.close()
     assert report.device == torch.cuda.get_device_name() and report.memory > 0
+
+
+def test_probes_and_sweeps_agree_with_the_cpu():
+    cpu, gpu = (
+        ox.Run("digits-mlp", ox.SGD(lr=0.1), 20, device=d).advance() for d in ("cpu", "cuda")
+    )
+    assert ox.sharpness(gpu).values == pytest.approx(ox.sharpness(cpu).values, rel=1e-2)
+    assert ox.landscape(gpu, "pca", 5).loss == pytest.approx(
+        ox.landscape(cpu, "pca", 5).loss, rel=1e-2
+    )
+    grid = {"lr": [0.01, 0.03, 0.1]}
+    here, there = (ox.sweep("digits-mlp", "sgd", grid, 20, device=d).table for d in ("cpu", "cuda"))
+    assert set(there.method) == {"batched"}
+    assert list(there.valid_loss) == pytest.approx(list(here.valid_loss), rel=1e-3)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['REPORT_SECONDS', 'CROWDED_SECONDS', 'TURN_SECONDS', 'Server', 'main']
 
-# %% ../../nbs/live/server.ipynb #a8c93a86
+# %% ../../nbs/live/server.ipynb #19b43110
 import linecache
 import os
 import pickle
@@ -25,7 +25,7 @@ from .host import Host, explain
 from ..pickling import dumps
 from ..progress import Cancelled, listening
 
-REPORT_SECONDS, CROWDED_SECONDS = 0.1, 1.0
+REPORT_SECONDS, CROWDED_SECONDS = 0.1, 3.0
 TURN_SECONDS = 0.02  # a job's turn is at least this long, since switching has its own cost
 
 # %% ../../nbs/live/server.ipynb #30189d74
@@ -40,7 +40,7 @@ def _watch_parent(parent: int) -> None:
         time.sleep(1)
     os._exit(0)
 
-# %% ../../nbs/live/server.ipynb #614f96db
+# %% ../../nbs/live/server.ipynb #fa7470d5
 class Server:
     """Runs one session, for requests from `inbox`."""
 
@@ -61,13 +61,14 @@ class Server:
         session = self.session
         try:
             self.answer(self.inbox.get(timeout=session.idle_for() if session else None))
-            changed = self.inbox.empty()
+            if self.inbox.empty():
+                self.report()
+                self.report_due = min(self.report_due, time.monotonic() + 0.7)  # show its effect
         except queue.Empty:
             assert session is not None
             session.work(lambda: not self.inbox.empty() or time.monotonic() > self.report_due)
-            changed = not session.running
-        if changed or time.monotonic() > self.report_due:
-            self.report()
+            if not session.running or time.monotonic() > self.report_due:
+                self.report()
 
     def run_job(self, host: Host, job: Iterator[object]) -> None:
         def give_way(pieces: int = 0) -> None:
@@ -121,7 +122,7 @@ class Server:
             self.send("report", 0, self.session.report())
             now = time.monotonic()
             least = CROWDED_SECONDS if self.session.needs_every_core() else REPORT_SECONDS
-            self.report_due = now + min(2.0, max(least, 32 * (now - started)))
+            self.report_due = now + max(least, min(2.0, 32 * (now - started)))
 
     def send(self, *message: Any) -> None:
         pipe.write(self.sink, dumps(message))

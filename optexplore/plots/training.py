@@ -36,7 +36,7 @@ def training_layout(keys: list[Any], log_loss: bool = True) -> Spec:
         ]
     )
 
-# %% ../../nbs/plots/training.ipynb #93541b06
+# %% ../../nbs/plots/training.ipynb #0de93147
 def training_traces(
     columns: Columns, marks: list[tuple[int, str]], name: str, line: Spec, smoothing: int = 1
 ) -> list[Spec]:
@@ -47,9 +47,12 @@ def training_traces(
     traces = [curve(steps, loss, name, line, legendgroup=name)]
     if "valid_loss" in columns:
         dotted = {**line, "dash": "dot", "width": 2}
-        traces.append(curve(*columns["valid_loss"], f"{name}, validation", dotted, **quiet))
+        traces.append(
+            curve(*thin(*columns["valid_loss"], 200), f"{name}, validation", dotted, **quiet)
+        )
     for panel, key in enumerate([middle_column(list(columns)), "lr"], 1):
-        traces.append(curve(*columns[key], name, line, panel, **quiet))
+        points = thin(*columns[key], 200) if key.startswith("valid_") else columns[key]
+        traces.append(curve(*points, name, line, panel, **quiet))
     if marks and len(steps):
         places, labels = zip(*marks[-200:], strict=True)
         marker = {"symbol": "diamond", "size": 10, "color": line["color"]}
