@@ -24,11 +24,11 @@ MEASURE = """
 rates = {"live": [], "headless": []}
 for _ in range(5):
     first, started = run.step, time.perf_counter()
-    run.advance(progress=False, until=lambda: time.perf_counter() > started + 12)
+    run.advance(progress=False, until=lambda: time.perf_counter() > started + 8)
     rates["headless"].append((run.step - first) / (time.perf_counter() - started))
     first, started = live.worker.call("report").result().step, time.perf_counter()
     live.start()
-    time.sleep(12)
+    time.sleep(8)
     live.worker.call("play", False).result()
     taken = time.perf_counter() - started
     rates["live"].append((live.worker.call("report").result().step - first) / taken)

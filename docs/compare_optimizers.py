@@ -6,7 +6,7 @@ schedule = ox.Cosine(warmup=0.1)
 configs = [ox.SGD(momentum=0.9), ox.RMSprop(), ox.AdamW(), ox.Lion(), ox.LAMB(), ox.Muon()]
 for task in ("digits-mlp", "text-transformer"):
     result = ox.compare(
-        task, [config.replace(schedule=schedule) for config in configs], progress=False
+        task, [config.replace(schedule=schedule) for config in configs], 10, 200, 4, progress=False
     )
     print(f"**`{task}`.** {result.verdict} The target is {result.target:.3g}.\n")
     print("| Optimizer | Validation loss | Best rate | Good rates, decades ", end="")

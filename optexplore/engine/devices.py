@@ -84,7 +84,7 @@ def determinism(wanted: bool) -> Iterator[None]:
         torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
         torch.backends.cudnn.benchmark = benchmarked
 
-# %% ../../nbs/engine/devices.ipynb #3a0d434f
+# %% ../../nbs/engine/devices.ipynb #b596979b
 def read_switches() -> dict[str, Any]:
     """torch's global settings that change results."""
     return {
@@ -98,7 +98,9 @@ def read_switches() -> dict[str, Any]:
 
 
 def set_switches(switches: dict[str, Any]) -> None:
-    torch.set_num_threads(switches["threads"])
+    # Setting the threads, even to what they are, slows small matrix products by a fifth.
+    if switches["threads"] != torch.get_num_threads():
+        torch.set_num_threads(switches["threads"])
     torch.set_default_dtype(switches["dtype"])
     if switches["deterministic"] != torch.are_deterministic_algorithms_enabled():  # slow to set
         torch.use_deterministic_algorithms(
