@@ -126,7 +126,7 @@ def _warnings(entry: Entry, goal: Goal) -> list[str]:
         )
     return found
 
-# %% ../../nbs/analysis/comparison.ipynb #a898101e
+# %% ../../nbs/analysis/comparison.ipynb #2775dc41
 @dataclass(frozen=True, eq=False)
 class Comparison:
     """The `table`, best first; the `verdict`; and the `winner`, which is None for a tie."""
@@ -202,7 +202,7 @@ class Comparison:
         return "\n".join([self.verdict, table, f"The target is {self.target:.3g}.", *self.warnings])
 
     def _repr_html_(self) -> str:
-        table = self.table.to_html(
+        table = self.table.rename(columns=lambda name: name.replace("_", " ")).to_html(
             index=False, float_format="{:.3g}".format, na_rep="–", classes="ox-table", border=0
         )
         notes = " ".join([f"The target is {self.target:.3g}.", *self.warnings])

@@ -66,7 +66,7 @@ def in_words(seconds: float) -> str:
             return f"{max(2, round(seconds / size))} {unit}"
     return f"{seconds / 3600:.1f} hours"
 
-# %% ../../nbs/dashboards/arena.ipynb #5e3cc2f9
+# %% ../../nbs/dashboards/arena.ipynb #b389f591
 class Arena(Hosted):
     """Compare optimizers fairly on a task, in a worker process.
 
@@ -128,6 +128,7 @@ class Arena(Hosted):
 
     @property
     def chosen(self) -> dict[str, OptimizerConfig]:
+        """The configs that are ticked, by label."""
         return {box.description: self.offered[box.description] for box in self.boxes if box.value}
 
     def start(self) -> None:

@@ -17,7 +17,7 @@ from ..errors import OptexploreError
 from ..live.host import Host, Status
 from ..live.worker import Worker, kernel_settings
 
-# %% ../../nbs/dashboards/hosted.ipynb #caf9ef73
+# %% ../../nbs/dashboards/hosted.ipynb #4acb09db
 class Hosted(Dashboard):
     """A dashboard that draws the reports of a `Host`. Subclasses define `draw`."""
 
@@ -37,6 +37,7 @@ class Hosted(Dashboard):
         belongs_to_this_cell(self)
 
     def draw(self, report: Any) -> None:
+        """Show one of the worker's reports."""
         raise NotImplementedError
 
     def refresh(self) -> None:

@@ -161,7 +161,7 @@ def keep_responsive(widget: Any) -> None:
         if member.comm is not None:
             member.comm._reply_subshell_for = lambda message, addressed_to: addressed_to
 
-# %% ../../nbs/dashboards/parts.ipynb #296784ae
+# %% ../../nbs/dashboards/parts.ipynb #154c1be1
 def close_all_of(widget: Any) -> None:
     """Close a widget, with its layout, its style and its children."""
     for member in family(widget):
@@ -188,9 +188,11 @@ class Dashboard(widgets.VBox):
         keep_responsive(self)
 
     def show_code(self, code: str) -> None:
+        """Show some code over the dashboard, and copy it."""
         self.code_box.code = code
 
     def close(self) -> None:
+        """Remove the dashboard, and all that is in it."""
         for child in getattr(self, "children", ()):
             close_all_of(child)
         super().close()

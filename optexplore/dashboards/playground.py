@@ -38,7 +38,7 @@ def schedule_names() -> list[str]:
     """Our own shapes, and those that users have registered."""
     return [cls.name for cls in registry.SCHEDULES.classes.values() if issubclass(cls, Shape)]
 
-# %% ../../nbs/dashboards/playground.ipynb #bbdf4dcb
+# %% ../../nbs/dashboards/playground.ipynb #60ec26bb
 class Playground(Dashboard):
     """Race optimizers over a surface. Move the sliders, and drag the ring to move the start.
 
@@ -65,6 +65,7 @@ class Playground(Dashboard):
 
     @property
     def racers(self) -> list[OptimizerConfig]:
+        """The configs in the race."""
         return list(self.lineup.racers)
 
     def show(self, lineup: Lineup, chosen: int | None = None) -> None:
@@ -93,6 +94,7 @@ class Playground(Dashboard):
         _show_controls(self)
 
     def duplicate(self) -> None:
+        """Add a copy of the chosen racer."""
         self.add(self.racers[self.chosen])
 
     def hide(self) -> None:
@@ -110,6 +112,7 @@ class Playground(Dashboard):
             self._change(racers=tuple(self.lineup.tuned(config, False) for config in self.racers))
 
     def move_start(self, x: float, y: float) -> None:
+        """Start every racer from this point."""
         with self.problem.catching():
             self._change(
                 course=self.lineup.course.replace(start=(float(f"{x:.4g}"), float(f"{y:.4g}")))

@@ -53,7 +53,7 @@ def run_options(options: dict[str, Any], task: Task) -> dict[str, Any]:
     defaults = {"eval_every": 25} if quick_to_validate else {}
     return {**defaults, **({} if "epochs" in options else {"steps": 2000}), **options}
 
-# %% ../../nbs/dashboards/training.ipynb #d62490e8
+# %% ../../nbs/dashboards/training.ipynb #e490eb71
 class LiveTraining(Dashboard):
     """Train in a worker process, with live sliders, rewinding and branches.
 
@@ -112,6 +112,7 @@ class LiveTraining(Dashboard):
         self._ask("play", True)
 
     def pause(self) -> None:
+        """Stop after the present step, and autosave."""
         self._ask("play", False)
         self._ask("keep")
 

@@ -132,7 +132,7 @@ def race(
     point, kicks = course(land, start, steps, noise, seed)
     return Race(land, racers, [walk(land, config, point, kicks) for config in racers])
 
-# %% ../../nbs/engine/race.ipynb #e65a2a3b
+# %% ../../nbs/engine/race.ipynb #2a90d30c
 def tune(
     surface: Any, config: OptimizerConfig | str, gentle: bool = False, **options: Any
 ) -> OptimizerConfig:
@@ -155,7 +155,7 @@ def tune(
     low, high = np.transpose([land.x_range, land.y_range])
     in_view = ((low <= paths) & (paths <= high)).all((1, 2)) & (scores < 0)
     calm = in_view & (abs(np.diff(paths, axis=1)) < 0.1 * (high - low)).all((1, 2))
-    in_view = calm if (scores[calm] < -1).any() else in_view
+    in_view = calm if (scores[calm] < 0.75 * scores[in_view].min(initial=0)).any() else in_view
     if gentle and in_view.any():
         return result.configs[int((in_view & (scores <= 0.9 * scores[in_view].min())).argmax())]
     return result.configs[int(scores.argmin())]

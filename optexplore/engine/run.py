@@ -37,7 +37,7 @@ from ..storage import PathLike
 
 MAX_STEPS = 100_000_000
 
-# %% ../../nbs/engine/run.ipynb #d2abf6c0
+# %% ../../nbs/engine/run.ipynb #8ed41c2e
 class Run:
     """One training of a task, which can be steered, rewound, forked and saved.
 
@@ -112,6 +112,7 @@ class Run:
 
     @property
     def status(self) -> Literal["ready", "finished", "diverged"]:
+        """ "ready" while there are steps left, "finished", or "diverged"."""
         if self.diverged_at is not None:
             return "diverged"
         return "finished" if self.step >= self.steps else "ready"

@@ -26,12 +26,13 @@ from .roster import Roster, members_of
 from .schedules.base import Clock
 from .steering import Steering, select, steer
 
-# %% ../../nbs/optim/wrapper.ipynb #c4ed42b2
+# %% ../../nbs/optim/wrapper.ipynb #eca818eb
 def _shared(name: str) -> Any:
     """An attribute that is really the backend's."""
     return property(
         lambda self: getattr(self.backend, name),
         lambda self, value: setattr(self.backend, name, value),
+        doc=f"The `{name}`, as on any torch optimizer.",
     )
 
 # %% ../../nbs/optim/wrapper.ipynb #2ecba4bc

@@ -16,7 +16,7 @@ from .style import Spec, axis, layout, text
 Figure = tuple[list[Spec], Spec]
 _LEGEND = {"showlegend": True, "legend": {"orientation": "h", "y": 1, "yanchor": "bottom"}}
 
-# %% ../../nbs/plots/sweeps.ipynb #0a700076
+# %% ../../nbs/plots/sweeps.ipynb #3a224e78
 def _score_axis(name: str, values: Any) -> tuple[Spec, float]:
     """The axis, and the height of the crosses."""
     finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.ones(1)
@@ -29,7 +29,7 @@ def _score_axis(name: str, values: Any) -> tuple[Spec, float]:
 def against(series: list[Spec], x_name: str, y_name: str, log_x: bool = True) -> Figure:
     """A point for each trial."""
     yaxis, edge = _score_axis(y_name, np.concatenate([[], *(each["y"] for each in series)]))
-    traces = []
+    traces, keys = [], []
     for each in series:
         x, y = each["x"], each["y"]
         lost = ~np.isfinite(y) | (y > edge if y_name.endswith("loss") else False)
@@ -52,8 +52,12 @@ def against(series: list[Spec], x_name: str, y_name: str, log_x: bool = True) ->
             "hoverinfo": "text+name",
             "customdata": each.get("ids"),
         }
-        traces.append({**where, **about, "mode": "markers", "marker": marker})
-    return traces, layout(xaxis=axis(x_name, type="log" if log_x else "-"), yaxis=yaxis, **_LEGEND)
+        traces.append({**where, **about, "mode": "markers", "marker": marker, "showlegend": False})
+        key = {"x": [None], "y": [None], "mode": "markers", "marker": {"color": each["colour"]}}
+        keys.append({**key, "name": about["name"]})  # or the legend shows the first trial's symbol
+    return traces + keys, layout(
+        xaxis=axis(x_name, type="log" if log_x else "-"), yaxis=yaxis, **_LEGEND
+    )
 
 # %% ../../nbs/plots/sweeps.ipynb #689a0a9c
 def bands(series: list[Spec], steps: Any, y_name: str) -> Figure:
@@ -75,7 +79,7 @@ def bands(series: list[Spec], steps: Any, y_name: str) -> Figure:
         traces.append({**shared, "x": steps, "y": middle, **line})
     return traces, layout(xaxis=axis("step"), yaxis=yaxis, **_LEGEND)
 
-# %% ../../nbs/plots/sweeps.ipynb #abcfb732
+# %% ../../nbs/plots/sweeps.ipynb #1b8e4079
 Ruler = tuple[str, list[str]]  # a name, and labels for the start, middle and end of its range
 
 
@@ -112,7 +116,7 @@ def parallel(shares: Any, ranks: Any, rulers: list[Ruler], each: Spec) -> Figure
     """A line for each trial across all the columns of `shares`, with the best on top."""
     from plotly.colors import sample_colorscale
 
-    shades = sample_colorscale("Viridis", (0.15 + 0.8 * ranks / max(1, ranks.max())).tolist())
+    shades = sample_colorscale("Viridis", (0.25 + 0.7 * ranks / max(1, ranks.max())).tolist())
     columns = np.arange(len(rulers))
     traces = [
         {

@@ -21,7 +21,7 @@ from ..errors import OptexploreError, brief, whole
 from .data import batch_size_of, fingerprint, make_source
 from .randomness import CPU, borrowed
 
-# %% ../../nbs/problems/task.ipynb #7b1f4510
+# %% ../../nbs/problems/task.ipynb #59cda9e5
 class Task:
     """What to train.
 
@@ -120,6 +120,7 @@ class Task:
 
     @property
     def classifies(self) -> bool:
+        """Whether the loss is cross-entropy, so that accuracy means something."""
         return self.loss_fn is None and (
             self.criterion in (F.cross_entropy, F.nll_loss)
             or isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss)

@@ -82,5 +82,15 @@ function makePlayer(currentFrame) {
     goTo(Number(slider.value));
   };
   bar.onkeydown = (event) => event.stopPropagation(); // or the notebook takes the arrow keys
-  return { bar, panel, update, pause };
+  // The readout sits in the corner furthest from the racer.
+  function dodge(graph) {
+    const { arrows } = currentFrame();
+    if (panel.hidden || !graph._fullLayout.xaxis) return;
+    const index = Math.max(0, shownLength(arrows, clock().step) - 1);
+    const [left, top] = toPixels(graph)(arrows.x[index], arrows.y[index]);
+    panel.classList.toggle("ox-left", left > graph._fullLayout.xaxis._length / 2);
+    panel.classList.toggle("ox-top", top > graph._fullLayout.yaxis._length / 2);
+  }
+
+  return { bar, panel, update, pause, dodge };
 }

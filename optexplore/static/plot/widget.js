@@ -71,6 +71,7 @@ function render({ model, el }) {
   function repaint() {
     paint(canvas, graph, frame, view.step());
     player.update();
+    player.dodge(graph);
   }
 
   function joinClock(name) {
