@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['App', 'app']
 
-# %% ../../nbs/dashboards/app.ipynb #c16d2be1
+# %% ../../nbs/dashboards/app.ipynb #7cf1b2b8
+import functools
 from typing import Any
 
 import ipywidgets as widgets
@@ -13,51 +14,55 @@ import ipywidgets as widgets
 from .arena import Arena
 from .cells import belongs_to_this_cell
 from .designer import ScheduleDesigner
-from .parts import keep_responsive
+from .parts import close_all_of, keep_responsive
 from .playground import Playground
 from .training import LiveTraining
 from ..optim.base import OptimizerConfig
 from ..problems import catalog
 from ..problems.task import Task
 
-# %% ../../nbs/dashboards/app.ipynb #477331e4
+# %% ../../nbs/dashboards/app.ipynb #8558558d
 class App(widgets.Tab):
     """The tabs `playground`, `training`, `designer` and `arena`."""
 
     def __init__(self, task: Task) -> None:
+        self.task, self._has_trained = task, False
         self.playground, self.training = Playground(), LiveTraining(task, start=False)
-        self.designer = ScheduleDesigner(task=task)
-        tabs = {
-            "Playground": self.playground,
-            "Live training": self.training,
-            "Schedules": self.designer,
-        }
-        self.designer.training, self._unvisited = self, [self.training]
-        if task.valid:
-            tabs["Arena"] = self.arena = Arena(task, start=False)
-            self.arena.training = self
-            self._unvisited.append(self.arena)
-        super().__init__(list(tabs.values()), titles=list(tabs))
+        titles = ["Playground", "Live training", "Schedules", *["Arena"] * bool(task.valid)]
+        later = [widgets.VBox() for _ in titles[2:]]
+        super().__init__([self.playground, self.training, *later], titles=titles)
         self.add_class("ox-app")
         keep_responsive(self)
         self.observe(self._visit, "selected_index")
         belongs_to_this_cell(self)
 
+    @functools.cached_property
+    def designer(self) -> Any:
+        return self._fill(2, ScheduleDesigner(task=self.task))
+
+    @functools.cached_property
+    def arena(self) -> Any:
+        return self._fill(3, Arena(self.task))
+
     def begin(self, config: OptimizerConfig, **options: Any) -> None:
         """Train a config in the live training tab, and go there."""
-        self._unvisited = [tab for tab in self._unvisited if tab is not self.training]
         self.training.begin(config, **options)
-        self.selected_index = 1
+        self._has_trained, self.selected_index = True, 1
 
-    def _visit(self, _: Any) -> None:
-        tab = self.children[self.selected_index]
-        if tab in self._unvisited:
-            self._unvisited.remove(tab)
-            tab.start()
+    def _fill(self, index: int, board: Any) -> Any:
+        board.training, self.children[index].children = self, [board]
+        return board
+
+    def _visit(self, change: Any) -> None:
+        if change.new == 1 and not self._has_trained:
+            self._has_trained = True
+            self.training.start()
+        elif change.new in (2, 3):
+            getattr(self, "designer" if change.new == 2 else "arena")
 
     def close(self) -> None:
         for tab in getattr(self, "children", ()):
-            tab.close()
+            close_all_of(tab)
         super().close()
         self.layout.close()
 

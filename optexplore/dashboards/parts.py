@@ -7,18 +7,17 @@ __all__ = ['styled', 'row', 'button', 'compact', 'column', 'reveal', 'fold', 'No
            'Picker', 'CodeBox', 'family', 'keep_responsive', 'close_all_of', 'replace_children', 'Dashboard',
            'pictures']
 
-# %% ../../nbs/dashboards/parts.ipynb #19f71741
+# %% ../../nbs/dashboards/parts.ipynb #c9062e54
 import html
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import anywidget
 import ipywidgets as widgets
 import traitlets
 
-from .plot import static
+from .plot import Listening, static
 from ..errors import OptexploreError
 from ..plots.style import Spec
 
@@ -114,7 +113,7 @@ def offer(menu: Any, options: list[Any], value: Any) -> None:
             menu.options = wanted
         menu.value = value
 
-# %% ../../nbs/dashboards/parts.ipynb #cacb6f91
+# %% ../../nbs/dashboards/parts.ipynb #92c7962d
 class Picker(widgets.VBox):
     """Rows of a line sample, a name to click, and a remark."""
 
@@ -142,10 +141,10 @@ class Picker(widgets.VBox):
         return row(widgets.HTML(), pick, Note())
 
 
-class CodeBox(anywidget.AnyWidget):
+class CodeBox(Listening):
     """Shows some code over the dashboard, and puts it on the clipboard."""
 
-    _esm = static("access.js") + static("code.js")
+    _esm = static("listen.js") + static("access.js") + static("code.js")
     code = traitlets.Unicode().tag(sync=True)
 
 # %% ../../nbs/dashboards/parts.ipynb #a6871a02
@@ -161,10 +160,10 @@ def keep_responsive(widget: Any) -> None:
         if member.comm is not None:
             member.comm._reply_subshell_for = lambda message, addressed_to: addressed_to
 
-# %% ../../nbs/dashboards/parts.ipynb #154c1be1
+# %% ../../nbs/dashboards/parts.ipynb #180f4799
 def close_all_of(widget: Any) -> None:
     """Close a widget, with its layout, its style and its children."""
-    for member in family(widget):
+    for member in list(family(widget)):
         for part in (member, getattr(member, "layout", None), getattr(member, "style", None)):
             if isinstance(part, widgets.Widget):
                 part.close()

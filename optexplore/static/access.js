@@ -16,6 +16,14 @@ function mend(root) {
   }
 }
 
+// The notebook stops arrow keys before they reach a slider. Their old names get through.
+function passArrows(event) {
+  if (!event.key?.startsWith("Arrow") || !event.target.matches?.(".ox-dashboard .noUi-handle")) return;
+  event.preventDefault();
+  event.stopImmediatePropagation();
+  event.target.dispatchEvent(new KeyboardEvent("keydown", { key: event.key.replace("Arrow", "") }));
+}
+
 // Returns a function that stops it.
 function keepAccessible(el) {
   let [root, due] = [null, null];
@@ -27,12 +35,13 @@ function keepAccessible(el) {
     if (!root) {
       root = el.closest(".ox-dashboard");
       if (!root) return void (due = setTimeout(look, 500)); // not on the page yet
-      root.dataset.lmSuppressShortcuts = "true"; // so that arrow keys move a slider, not the cell
+      root.dataset.lmSuppressShortcuts = "true"; // so that keys work a control, not the cell
       watcher.observe(root, { childList: true, subtree: true });
     }
     mend(root);
   }
   look();
+  window.addEventListener("keydown", (globalThis.optexploreArrows ??= passArrows), true); // once
   return () => {
     clearTimeout(due);
     watcher.disconnect();

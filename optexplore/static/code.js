@@ -36,6 +36,7 @@ function render({ model, el }) {
     if (model.get("code")) toClipboard();
   });
   update();
+  keepListening(model);
   return keepAccessible(el);
 }
 

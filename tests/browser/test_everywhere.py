@@ -25,6 +25,8 @@ def test_notebook_7_labels_the_keyboard_and_the_saved_size(tmp_path):
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === "
             "'idle'"
         )
+        # As on a machine so slow that anywidget gives up waiting for every widget.
+        lab.page.evaluate("AbortSignal.timeout = AbortSignal.timeout.bind(AbortSignal, 0); null")
         lab.run_cell(0)
         before = lab.drawn("paths")
         lab.page.get_by_role("slider", name="lr").first.press("ArrowUp")

@@ -143,6 +143,7 @@ function render({ model, el }) {
     figure = null;
     refresh(true);
   });
+  keepListening(model);
   const size = new ResizeObserver(() => refresh(true));
   const theme = new MutationObserver(() => refresh(true));
   size.observe(el);
