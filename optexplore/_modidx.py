@@ -196,6 +196,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'optexplore/analysis/range_test.py'),
                                                 'optexplore.analysis.range_test._try_rates': ( 'analysis/range_test.html#_try_rates',
                                                                                                'optexplore/analysis/range_test.py'),
+                                                'optexplore.analysis.range_test._unless_exploded': ( 'analysis/range_test.html#_unless_exploded',
+                                                                                                     'optexplore/analysis/range_test.py'),
                                                 'optexplore.analysis.range_test.fastai_suggestions': ( 'analysis/range_test.html#fastai_suggestions',
                                                                                                        'optexplore/analysis/range_test.py'),
                                                 'optexplore.analysis.range_test.lr_find': ( 'analysis/range_test.html#lr_find',

@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['NEARLY', 'USEFUL', 'fastai_suggestions', 'Tester', 'RangeTest', 'lr_find']
 
-# %% ../../nbs/analysis/range_test.ipynb #7afbe30a
+# %% ../../nbs/analysis/range_test.ipynb #c54b9085
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,7 @@ import torch
 
 from .probe import Probe, Source, task_and_model
 from .refine import Floats
+from ..engine.timeline import within
 from ..engine.trainer import Setup, Trainer
 from ..errors import OptexploreError, brief, whole
 from ..optim import registry
@@ -48,7 +51,7 @@ def fastai_suggestions(rates: Floats, losses: Floats) -> dict[str, float]:
         "slide": float(rates[slide]),
     }
 
-# %% ../../nbs/analysis/range_test.ipynb #4c177a9a
+# %% ../../nbs/analysis/range_test.ipynb #401eacbf
 def _sample_loss(probe: Probe, trainer: Trainer) -> float:
     with trainer.looking():
         for module in trainer.model.modules():
@@ -56,6 +59,16 @@ def _sample_loss(probe: Probe, trainer: Trainer) -> float:
                 module.train(probe.task.batch_size > 1)
         scores = (float(probe.task.loss(trainer.model, batch)) for batch in probe.batches)
         return sum(share * score for share, score in zip(probe.shares, scores, strict=True))
+
+
+@contextmanager
+def _unless_exploded(trainer: Trainer) -> Iterator[None]:
+    """Some losses raise, where most give NaN, once the weights explode. That ends the curve."""
+    try:
+        yield
+    except Exception:
+        if within(trainer, 1e12):
+            raise
 
 
 @dataclass(frozen=True)
@@ -73,7 +86,7 @@ class Tester:
         trainer.use(self.config, 0)
         trainer.train_mode()
         losses = np.full(len(rates) // every, np.nan)
-        with trainer.isolated(), torch.enable_grad():
+        with trainer.isolated(), torch.enable_grad(), _unless_exploded(trainer):
             first = _sample_loss(self.probe, trainer)
             for step, rate in enumerate(rates.tolist()):
                 tick()

@@ -66,7 +66,7 @@ def in_words(seconds: float) -> str:
             return f"{max(2, round(seconds / size))} {unit}"
     return f"{seconds / 3600:.1f} hours"
 
-# %% ../../nbs/dashboards/arena.ipynb #b389f591
+# %% ../../nbs/dashboards/arena.ipynb #99863943
 class Arena(Hosted):
     """Compare optimizers fairly on a task, in a worker process.
 
@@ -116,8 +116,7 @@ class Arena(Hosted):
         self.training: Any = Below(self, task)  # where a clicked trial opens
         self._drawn: Any = None
         _assemble(self, len(given), first)
-        if start:
-            self.start()
+        self.start() if start else self.ask("estimate")
 
     @property
     def result(self) -> Comparison:

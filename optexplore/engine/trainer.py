@@ -80,7 +80,7 @@ def mean_scores(
             )
     return {name: total / count for name, total in totals.items()}
 
-# %% ../../nbs/engine/trainer.ipynb #39075a17
+# %% ../../nbs/engine/trainer.ipynb #e432501b
 class Trainer:
     """The moving parts of a run."""
 
@@ -89,7 +89,7 @@ class Trainer:
         floats = (p.dtype for p in model.parameters() if p.is_floating_point())
         dtype = next(floats, torch.get_default_dtype())
         self.train_feed = Feed(task.train, device, dtype)
-        self.valid_feed = task.valid and Feed(task.valid, device, dtype)
+        self.valid_feed = Feed(task.valid, device, dtype) if task.valid else None
         self.steps_per_epoch = self.train_feed.steps_per_epoch(setup.accumulate)
         self.scaler = self._new_scaler()
         self.initial: model_state.Tensors = {}
