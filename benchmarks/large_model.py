@@ -18,7 +18,7 @@ tokens = torch.tensor(
 )
 windows = tokens.unfold(0, 32, 32)
 task = ox.Task(model, {"input_ids": windows, "labels": windows}, batch_size=4)
-run = ox.Run(task, ox.AdamW(lr=1e-4), steps=20, device="cpu").advance()
+run = ox.Run(task, ox.AdamW(lr=1e-4), steps=20, device="cpu").advance(progress=False)
 for probe in (
     lambda: ox.landscape(run, "pca", 25, samples=8),
     lambda: ox.sharpness(run, samples=8),

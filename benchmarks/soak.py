@@ -75,7 +75,10 @@ def cycle(lab: Lab) -> None:
         lab.plot().wait_for()
         if count in (5, 25, 50):
             readings.append(memory(lab, f"dashboard {count}"))
-    compare(*readings[1:])
+    for name, before, after in zip(
+        ("kernel", "page"), readings[0][::2], readings[2][::2], strict=True
+    ):
+        print(f"{name}: {(after - before) / 45 / 2**20:.1f} MB more for each dashboard")
     wait_for(lambda: not workers(lab.server))
     print("No worker is left.")
 

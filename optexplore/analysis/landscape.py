@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_SIZE', 'Landscape', 'Plane', 'sources_of', 'landscape']
 
-# %% ../../nbs/analysis/landscape.ipynb #9e2f6396
+# %% ../../nbs/analysis/landscape.ipynb #f1544ac9
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,7 @@ import pandas as pd
 import torch
 
 from . import planes
+from .lanczos import length_of
 from .probe import Data, Probe, Source
 from .refine import Floats, refine
 from .trails import Trail, follow
@@ -81,7 +82,7 @@ class Landscape:
 
 _TRUTH = "step %{customdata[0]}: truly %{customdata[1]:.4g}, on the plane %{customdata[2]:.4g}"
 
-# %% ../../nbs/analysis/landscape.ipynb #17efd977
+# %% ../../nbs/analysis/landscape.ipynb #ff137d2d
 class Plane:
     """Two directions through a probe's weights, and where some trails fall on them."""
 
@@ -106,7 +107,7 @@ class Plane:
             self.axes = planes.choose(probe, directions, offsets, seed).to(probe.device)
             if stops:
                 places, kept = planes.project(offsets, self.axes.cpu())
-                self.explained = float(kept.sum()) / (float(offsets.norm()) ** 2 or 1.0)
+                self.explained = float(kept.sum()) / (length_of(offsets) ** 2 or 1.0)
                 self.paths = _true_values(probe, trails, metric)
                 self.paths[["x", "y"]] = places.numpy()
                 self.paths["plane_loss"] = [self.value(x, y) for x, y in places.tolist()]

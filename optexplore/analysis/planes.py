@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['random_plane', 'hessian_plane', 'given_plane', 'pca_plane', 'project', 'choose']
 
-# %% ../../nbs/analysis/planes.ipynb #81474ed4
+# %% ../../nbs/analysis/planes.ipynb #8a5254f8
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from .curvature import hessian_operator, random_rows
-from .lanczos import top_eigenpairs
+from .lanczos import dots, top_eigenpairs
 from .probe import Probe
 from ..errors import OptexploreError, brief, suggest
 
@@ -61,10 +61,10 @@ def given_plane(probe: Probe, directions: Any) -> torch.Tensor:
             )
     return torch.stack([probe.flatten(direction) for direction in directions])
 
-# %% ../../nbs/analysis/planes.ipynb #797cab87
+# %% ../../nbs/analysis/planes.ipynb #0b852082
 def pca_plane(offsets: torch.Tensor) -> torch.Tensor:
     """The plane through the origin nearest to some rows, scaled so that they lie within ±0.8."""
-    values, mixes = torch.linalg.eigh((offsets @ offsets.T).cpu().double())
+    values, mixes = torch.linalg.eigh(dots(offsets, offsets).cpu().double())
     if len(values) < 3 or values[-2] <= 1e-10 * values[-1]:
         raise OptexploreError("The path does not span a plane yet. Train for longer.", "directions")
     top = mixes[:, [-1, -2]]
@@ -74,7 +74,7 @@ def pca_plane(offsets: torch.Tensor) -> torch.Tensor:
 
 def project(offsets: torch.Tensor, plane: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The coordinates on the plane nearest to each row, and the squared length that they keep."""
-    gram, along = (plane @ plane.T).cpu().double(), (offsets @ plane.T).cpu().double()
+    gram, along = dots(plane, plane).cpu().double(), dots(offsets, plane).cpu().double()
     coordinates = along @ torch.linalg.pinv(gram)
     return coordinates, (coordinates * along).sum(1)
 

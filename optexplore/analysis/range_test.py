@@ -151,8 +151,8 @@ class RangeTest:
         low, high = self.range
         return f"Try lr={self.suggestion:.2g}. The useful range is {low:.2g} to {high:.2g}."
 
-# %% ../../nbs/analysis/range_test.ipynb #699591e7
-NEARLY, USEFUL = 0.97, 0.8  # shares of the best fall
+# %% ../../nbs/analysis/range_test.ipynb #a0fa1468
+NEARLY, USEFUL = 0.95, 0.8  # shares of the best fall
 
 
 def _objection(rates: Floats, losses: Floats) -> str:
@@ -176,7 +176,8 @@ def _try_rates(tester: Tester, top: float, first: float, steps: int) -> dict[flo
         rate = float(f"{top / 2**halvings:.2g}")
         end = tester.curve(np.full(steps, rate), 0, every=steps // 10)[-3:].mean()
         falls[rate] = float(np.nan_to_num(first - end))
-        if 0 < falls[rate] < USEFUL * max(falls.values()):
+        *_, before, now = math.inf, *falls.values()
+        if 0 < now < before < USEFUL * max(falls.values()):  # one poor rate may be bad luck
             break
     return falls
 
