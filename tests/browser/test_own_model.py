@@ -73,7 +73,7 @@ def test_spike_rewind_fork_compare_and_take_it_away(tmp_path):
             second = next(name for name in losses if name.startswith("2."))
             assert max(losses[second]) < 1 < 5 < max(losses["1. AdamW"])
 
-            lab.page.locator(".ox-dashboard").get_by_role("button", name="Save").click()
+            lab.page.locator(".ox-dashboard").get_by_role("button", name="Save", exact=True).click()
             expect(lab.text("Saved as")).to_be_visible()
             lab.click("Copy as code")
             expect(lab.text(re.compile(r"run\.set\(lr=0\.003\)"))).to_be_visible()
