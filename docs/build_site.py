@@ -37,6 +37,9 @@ training that can be rewound, start with [Runs](engine/run.ipynb).
 def make_static(notebook: Path, depth: int) -> None:
     """Turn figures into HTML that uses the site's copy of plotly.js, and widgets into a note."""
     content = json.loads(notebook.read_text("utf-8"))
+    for cell in content["cells"]:  # or nbdev would run some examples again, out of their context
+        if cell["cell_type"] == "code" and not "".join(cell["source"]).startswith("#|"):
+            cell["source"] = ["#| eval: false\n", *cell["source"]]
     for output in (output for cell in content["cells"] for output in cell.get("outputs", ())):
         data = output.get("data", {})
         if figure := data.get("application/vnd.plotly.v1+json"):
