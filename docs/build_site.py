@@ -50,6 +50,10 @@ def make_static(notebook: Path, depth: int) -> None:
             output["data"] = {"text/html": [page]}
         elif "application/vnd.jupyter.widget-view+json" in data:
             output["data"] = {"text/plain": ["A live widget. Run this notebook to use it."]}
+    # nbdev cannot document a notebook whose last cell is exported.
+    content["cells"].append(
+        {"cell_type": "markdown", "id": "end", "metadata": {}, "source": ["&nbsp;"]}
+    )
     notebook.write_text(json.dumps(content), "utf-8")
 
 

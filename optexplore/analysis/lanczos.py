@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 Operator = Callable[[torch.Tensor], torch.Tensor]
 BASIS_BYTES = 4 << 30
 
-# %% ../../nbs/analysis/lanczos.ipynb #c6cc589d
+# %% ../../nbs/analysis/lanczos.ipynb #731d9164
 def dots(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """The dot product of each row of `a` with each row of `b`. Either may be one vector."""
     pieces = zip(a.split(1 << 18, -1), b.split(1 << 18, -1), strict=True)
@@ -24,7 +24,7 @@ def dots(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def length_of(vector: torch.Tensor) -> float:
-    return float(dots(vector.flatten(), vector.flatten())) ** 0.5
+    return float(dots(vector.flatten(), vector.flatten()).sqrt())
 
 # %% ../../nbs/analysis/lanczos.ipynb #9ba19f87
 @dataclass(frozen=True)
