@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['REPORT_SECONDS', 'CROWDED_SECONDS', 'TURN_SECONDS', 'Server', 'main']
 
-# %% ../../nbs/live/server.ipynb #19b43110
+# %% ../../nbs/live/server.ipynb #ccb41039
 import linecache
 import os
 import pickle
@@ -25,7 +25,7 @@ from .host import Host, explain
 from ..pickling import dumps
 from ..progress import Cancelled, listening
 
-REPORT_SECONDS, CROWDED_SECONDS = 0.1, 3.0
+REPORT_SECONDS, CROWDED_SECONDS = 0.1, 2.0
 TURN_SECONDS = 0.02  # a job's turn is at least this long, since switching has its own cost
 
 # %% ../../nbs/live/server.ipynb #30189d74
