@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Line', 'line']
 
-# %% ../../nbs/analysis/line.ipynb #7759373c
+# %% ../../nbs/analysis/line.ipynb #7d40d166
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ import torch
 
 from .probe import Data, Probe, Source, task_and_model
 from .refine import Floats
+from ..engine.model_state import tensors_of
 from ..errors import OptexploreError, brief, whole
 from ..plots.style import PALETTE, axis, layout, to_figure
 
@@ -38,7 +39,7 @@ class Line:
     def __repr__(self) -> str:
         return f"Line from {self.loss[0]:.4g} to {self.loss[-1]:.4g}, barrier {self.barrier:.4g}"
 
-# %% ../../nbs/analysis/line.ipynb #98fe5197
+# %% ../../nbs/analysis/line.ipynb #8284231f
 def line(
     a: Source,
     b: Source,
@@ -60,7 +61,7 @@ def line(
     t = np.linspace(0, 1, whole("points", points, 2, 10_000))
     probe, (_, other) = Probe(a, samples, data), task_and_model(b)
     probe.check_same_model(other)
-    theirs = {**dict(other.named_parameters()), **dict(other.named_buffers())}
+    theirs = tensors_of(other)
     rest: dict[str, torch.Tensor] = {
         n: p for n, p in probe.model.named_parameters() if n not in probe.params
     }

@@ -119,7 +119,7 @@ def first_lineup(surface: Surface, optimizers: Any = None) -> Lineup:
     usual = optimizer("sgd", momentum=0.9), "rmsprop", "adam", optimizer("adamw", weight_decay=0.1)
     return Lineup(surface, conditions, tuple(map(optimizer, usual))).on(surface)
 
-# %% ../../nbs/dashboards/lineup.ipynb #fe1f5e83
+# %% ../../nbs/dashboards/lineup.ipynb #d7e80371
 def _preset(surface: Surface, lesson: str, *racers: OptimizerConfig, **conditions: Any) -> Lineup:
     return Lineup(surface, Course(**{"start": surface.start, **conditions}), racers, lesson=lesson)
 
@@ -130,8 +130,7 @@ def presets() -> dict[str, Lineup]:
     return {
         "Ill-conditioning": _preset(
             atlas.surface("quadratic", condition=100),
-            "Both are at their best settings. Momentum needs a sixth of the steps; raise the "
-            "condition and the gap grows.",
+            "Both are at their best settings. Momentum needs a sixth of the steps.",
             sgd(lr=0.0198),
             sgd(lr=0.033, momentum=0.67),
             start=(-2.2, -0.95),

@@ -19,7 +19,7 @@ from ..plots.curves import smooth
 from ..plots.style import PALETTE, Spec, colour
 from ..plots.training import Columns, training_traces
 
-# %% ../../nbs/live/report.ipynb #b2da5a3f
+# %% ../../nbs/live/report.ipynb #8544f3d1
 @dataclass
 class Branch:
     """One run among those on screen."""
@@ -72,7 +72,6 @@ class Report:
     safe_step: int | None = None
     problem: str = ""
     autosaved: str = ""
-    latest: dict[str, float] = field(default_factory=dict)
 
 # %% ../../nbs/live/report.ipynb #840de2d1
 def free_colour(name: str, branches: list[Branch]) -> str:

@@ -221,7 +221,7 @@ class Session(Host):
         self.branches.append(Branch(run, len(self.branches) + 1, origin, shade))
         self.select(len(self.branches) - 1)
 
-# %% ../../nbs/live/session.ipynb #02c7ea9e
+# %% ../../nbs/live/session.ipynb #80d1aba2
 def _shared_steps(a: Run, b: Run) -> int:
     first = diff(a, b).first_step
     return min(a.step, b.step) if first is None else first
@@ -277,5 +277,4 @@ def _report(session: Session) -> Report:
         safe_step=report.before_the_spike(history.columns["loss"].values) if diverged else None,
         problem=session.problem,
         autosaved=session.autosaved,
-        latest=report.latest_of(history),
     )
