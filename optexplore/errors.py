@@ -10,6 +10,7 @@ import difflib
 import math
 import operator
 import reprlib
+import sys
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -49,10 +50,11 @@ def whole(name: str, value: Any, low: int = 0, high: int | None = None) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise OptexploreError(f"{name}={brief(value)} should be a whole number.", name)
     number = operator.index(value)
-    if number < low:
-        raise OptexploreError(f"{name}={number:,} should be at least {low:,}.", name)
-    if high is not None and number > high:
-        raise OptexploreError(f"{name}={number:,} is over the limit of {high:,}.", name)
+    high = sys.maxsize if high is None else high
+    if not low <= number <= high:
+        shown = f"={number:,}" if number.bit_length() < 100 else ""
+        fault = f"should be at least {low:,}" if number < low else f"is over the limit of {high:,}"
+        raise OptexploreError(f"{name}{shown} {fault}.", name)
     return number
 
 # %% ../nbs/errors.ipynb #78d24951

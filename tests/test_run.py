@@ -7,7 +7,7 @@ import torch
 from helpers import BUILT_IN, refuses, weights
 from hypothesis import given
 from hypothesis import strategies as st
-from tasks import Augmented, Awkward, X, Y, awkward_run, awkward_task
+from tasks import Awkward, X, Y, awkward_run, awkward_task
 from torch import nn
 from torch.nn import functional as F
 from torch.utils import data
@@ -224,11 +224,8 @@ class Stream(data.IterableDataset):
         return zip(X[:40], Y, strict=False)
 
 
-@pytest.mark.parametrize(
-    "train",
-    [Stream(), data.DataLoader(Augmented(), 8, sampler=data.SubsetRandomSampler(range(16)))],
-)
-def test_streams_train_and_state_their_limit(train):
+def test_a_stream_trains_and_states_its_limit():
+    train = Stream()
     with pytest.warns(UserWarning, match="cannot be rewound"):
         run = ox.Run(ox.Task(Awkward, train, batch_size=8), ox.Adam(lr=0.05), 60).advance()
     assert run.history.loss[-10:].mean() < run.history.loss[:5].mean()

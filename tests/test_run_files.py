@@ -93,7 +93,7 @@ def test_damaged_newer_and_mismatched_files_are_named(tmp_path):
     with refuses("another model"):
         ox.Run.load(path, ox.Task(torch.nn.Linear(4, 2), awkward_task().train))
     with refuses("newer"):
-        ox.Run.load(rewritten(path, version=2), awkward_task())
+        ox.Run.load(rewritten(path, version=99), awkward_task())
     with refuses("optimizer 'mine'"):
         ox.Run.load(rewritten(path, config={"name": "mine"}), awkward_task())
     for key in ("edits", "setup", "config", "ends", "optimizer"):

@@ -155,7 +155,7 @@ def test_a_store_resumes_and_refuses_another_sweep(tmp_path):
     next(tmp_path.glob("trials-*")).write_text("{")
     with pytest.warns(match="damaged"):
         assert call().equals(table)
-    (tmp_path / "sweep.json").write_text(json.dumps({"version": 2}))
+    (tmp_path / "sweep.json").write_text(json.dumps({"version": 99}))
     with refuses("newer"):
         call()
 

@@ -15,13 +15,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
-from .comparison import Comparison, Entry, Goal, Result
+from .comparison import Comparison
+from .contest import Entry, Goal, Result, next_settings
 from ..engine import settings as spaces
 from ..engine.history import read
-from ..engine.run import Run
-from ..engine.sweep import Bench, make_terms
+from ..engine.sweep import Bench, make_terms, untrained_score
 from ..engine.trials import Trial
 from ..errors import OptexploreError, brief, pair, suggest, whole
 from ..optim import registry
@@ -29,8 +28,10 @@ from ..optim.base import OptimizerConfig
 from ..optim.knobs import Knob
 from ..plots.style import distinct_colours, numbered
 from ..problems import catalog
-from ..problems.data import tensors_in
-from ..problems.task import Task
+from ..problems.batches import tensors_in
+from ..problems.metrics import is_high_good
+from ..problems.task import Task, maximizes
+from ..progress import bar
 from ..storage import PathLike, as_path
 
 # %% ../../nbs/analysis/compare.ipynb #2c6a7411
@@ -63,13 +64,6 @@ def _ranges(config: OptimizerConfig, search: dict[str, Any]) -> dict[str, Knob]:
     return ranges
 
 # %% ../../nbs/analysis/compare.ipynb #f10699c7
-def _narrowed(knob: Knob, value: Any) -> Knob:
-    if knob.kind not in ("float", "int"):
-        return knob
-    low = float(np.clip(spaces.share_of(knob, value) - 0.125, 0, 0.75))
-    return replace(knob, low=spaces.value_at(knob, low), high=spaces.value_at(knob, low + 0.25))
-
-
 def _collect(
     bench: Bench, plan: list[tuple[spaces.Setting, int]], into: list[Result]
 ) -> Iterator[int]:
@@ -84,16 +78,8 @@ def _collect(
 
 
 def _contest(entry: Entry, bench: Bench, goal: Goal, trials: int, seeds: int) -> Iterator[int]:
-    wide = trials if trials < 6 else -(-trials // 2)
-    yield from _collect(
-        bench, [(s, 0) for s in spaces.sobol_settings(entry.ranges, wide)], entry.tuning
-    )
-    if trials > wide and entry.ranges:
-        best = goal.best(entry)
-        near = {n: _narrowed(k, best.setting[n]) if best else k for n, k in entry.ranges.items()}
-        yield from _collect(
-            bench, [(s, 0) for s in spaces.sobol_settings(near, trials - wide, 1)], entry.tuning
-        )
+    while settings := next_settings(entry, goal, trials):
+        yield from _collect(bench, [(setting, 0) for setting in settings], entry.tuning)
     if best := goal.best(entry):
         entry.step_seconds, entry.state_bytes = measure_costs(bench, best.trial)
         yield from _collect(
@@ -110,6 +96,7 @@ def measure_costs(bench: Bench, trial: Trial) -> tuple[float, float]:
             started = time.perf_counter()
             read([trainer.step(len(times))["loss"]])
             times.append(time.perf_counter() - started)
+    trainer.train_feed.rest()
     state = tensors_in(list(trainer.opt.state.values()))
     return float(np.median(times)), sum(t.numel() * t.element_size() for t in state)
 
@@ -143,20 +130,17 @@ def comparing(
         raise OptexploreError(
             f"None of these optimizers has {brief(name)}. {suggest(name, known)}", "search"
         )
-    untrained = Run(
-        task, "sgd", device="auto" if options.get("executor") else options.get("device", "auto")
-    ).evaluate()
-    if metric not in untrained:
-        raise OptexploreError(
-            f"The task has no metric {brief(metric)}. {suggest(metric, untrained)}", "metric"
-        )
-    sign = -1 if (metric == "accuracy" if maximize is None else maximize) else 1
+    device = "auto" if options.get("executor") else options.get("device", "auto")
     goal = Goal(
-        metric, sign, untrained[metric], None if target is None else pair("target", (target, 0))[0]
+        metric,
+        untrained=untrained_score(task, metric, device),
+        sign=-1 if maximizes(task, metric, maximize) else 1,
+        target=None if target is None else pair("target", (target, 0))[0],
+        guessed=maximize is None and is_high_good(metric, task.metrics.get(metric)) is None,
     )
     shades = distinct_colours(config.name for config in configs.values())
     entries = [
-        Entry(label, shade, _ranges(c, search))
+        Entry(label, shade, _ranges(c, search), open_ended=search == {"lr": None})
         for (label, c), shade in zip(configs.items(), shades, strict=True)
     ]
     benches = [
@@ -209,7 +193,8 @@ def compare(
     search
         Names, or a dict of `(low, high)` ranges, as for `ox.sweep`.
     metric, maximize
-        The validation metric, and whether high is good. By default only "accuracy" is.
+        The validation metric, and whether high is good. By default the metric itself says, or
+        its name does.
     target
         The score to which steps and time are counted; by default the median final score.
     executor, store, device, accumulate, precision
@@ -224,9 +209,9 @@ def compare(
     }
     options |= {"store": store, "device": device, "accumulate": accumulate, "precision": precision}
     total = len(_labelled(optimizers)) * (whole("trials", trials) + whole("seeds", seeds))
-    with tqdm(total=total, desc="Comparing", unit="trial", delay=2, disable=not progress) as bar:
+    with bar("Comparing", total, "trials", progress) as shown:
         for update in comparing(task, optimizers, trials, steps, seeds, **options):
-            bar.update(update[0])
-    for line in update[1].warnings:
+            shown.update(update[0])
+    for line in update[1].warnings[update[1].goal.guessed :]:  # that one was given at the start
         warnings.warn(line, stacklevel=2)
     return update[1]

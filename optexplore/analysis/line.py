@@ -17,6 +17,7 @@ from .refine import Floats
 from ..engine.model_state import tensors_of
 from ..errors import OptexploreError, brief, whole
 from ..plots.style import PALETTE, axis, layout, to_figure
+from ..progress import counting
 
 # %% ../../nbs/analysis/line.ipynb #88371325
 @dataclass(frozen=True, eq=False)
@@ -59,16 +60,22 @@ def line(
             "batchnorm",
         )
     t = np.linspace(0, 1, whole("points", points, 2, 10_000))
-    probe, (_, other) = Probe(a, samples, data), task_and_model(b)
+    probe, (_, other, _) = Probe(a, samples, data), task_and_model(b)
     probe.check_same_model(other)
     theirs = tensors_of(other)
     rest: dict[str, torch.Tensor] = {
-        n: p for n, p in probe.model.named_parameters() if n not in probe.params
+        n: p for n, p in probe.whole.named_parameters() if n not in probe.params
     }
     rest |= dict(probe.model.named_buffers()) if batchnorm == "interpolated" else {}
-    moving = [(x, x.clone(), theirs[n].to(x)) for n, x in rest.items() if x.is_floating_point()]
+    moving = [
+        (x, x.clone(), theirs[n].to(x))
+        for n, x in rest.items()
+        if x.is_floating_point() and not torch.equal(x, theirs[n].to(x))
+    ]
+    for tensor, first, _ in moving:  # it may be shared with the run
+        tensor.data = first.clone()
     end, losses = probe.flatten(theirs), []
-    with probe.isolated(), torch.no_grad():
+    with probe.isolated(), torch.no_grad(), counting("Line", "points"):
         for share in t.tolist():
             for tensor, first, last in moving:
                 tensor.copy_(first.lerp(last, share).where(first != last, first))

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from .curvature import hessian_operator, random_rows
+from .curvature import random_rows
+from .hessians import Hessian
 from .lanczos import dots, top_eigenpairs
 from .probe import Probe
 from ..errors import OptexploreError, brief, suggest
@@ -21,11 +22,15 @@ def random_plane(probe: Probe, seed: int) -> torch.Tensor:
     """Two filter-normalised directions, as rows."""
     plane = random_rows(probe, 2, seed)
     weights = probe.unflatten(probe.weights)
-    if not any(weight.ndim > 1 and weight.any() for weight in weights.values()):
+    matrices = [weight for weight in weights.values() if weight.ndim > 1 and weight.any()]
+    if not matrices:
         return torch.nn.functional.normalize(plane)
+    usual = torch.stack([matrix.square().mean() for matrix in matrices]).mean().sqrt()
     for direction in plane:
         for part, weight in zip(probe.unflatten(direction).values(), weights.values(), strict=True):
-            if weight.ndim > 1:
+            if weight.ndim > 1 and not weight.any():
+                part *= usual
+            elif weight.ndim > 1:
                 filters = part.view(len(part), -1)
                 filters *= (weight.flatten(1).norm(dim=1) / filters.norm(dim=1))[:, None]
             else:
@@ -37,7 +42,7 @@ def hessian_plane(probe: Probe, seed: int) -> torch.Tensor:
     """The top two eigenvectors, each of length 1."""
     if len(probe.weights) < 2:
         raise OptexploreError("A plane needs at least two weights.", "directions")
-    return top_eigenpairs(hessian_operator(probe), random_rows(probe, 2, seed)).vectors
+    return top_eigenpairs(Hessian(probe), random_rows(probe, 2, seed)).vectors
 
 
 def given_plane(probe: Probe, directions: Any) -> torch.Tensor:

@@ -9,22 +9,34 @@ __all__ = ['NEARLY', 'USEFUL', 'fastai_suggestions', 'Tester', 'RangeTest', 'lr_
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from .probe import Probe, Source, task_and_model
+from optexplore.analysis.probe import (
+    Probe,
+    Source,
+    example_cost,
+    task_and_model,
+    uncompiled,
+)
 from .refine import Floats
+from ..engine.feed import Feed
+from ..engine.model_state import in_eval_mode
+from ..engine.run import MAX_ACCUMULATE, Run, check_precision
 from ..engine.timeline import within
 from ..engine.trainer import Setup, Trainer
 from ..errors import OptexploreError, brief, whole
 from ..optim import registry
 from ..optim.base import OptimizerConfig
 from ..plots.style import PALETTE, Spec, axis, layout, to_figure
-from ..problems.task import copy_module
-from ..progress import tick
+from ..problems.losses import dtype_of
+from ..problems.models import resting_layers
+from ..problems.randomness import borrowed, derive, reseed
+from ..problems.task import Task, without_gradients
+from ..progress import counting, tick
 
 # %% ../../nbs/analysis/range_test.ipynb #2870c77c
 def _longest_fall(losses: Floats) -> tuple[int, int]:
@@ -53,12 +65,16 @@ def fastai_suggestions(rates: Floats, losses: Floats) -> dict[str, float]:
 
 # %% ../../nbs/analysis/range_test.ipynb #401eacbf
 def _sample_loss(probe: Probe, trainer: Trainer) -> float:
-    with trainer.looking():
-        for module in trainer.model.modules():
+    def measure() -> float:
+        reseed(derive(trainer.setup.seed, "evaluate"), trainer.device)
+        scores = (probe.task.loss(trainer.model, batch).item() for batch in probe.batches)
+        return float(sum(share * score for share, score in zip(probe.shares, scores, strict=True)))
+
+    with trainer.looking(), uncompiled():
+        for name, module in trainer.model.named_modules():
             if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
-                module.train(probe.task.batch_size > 1)
-        scores = (float(probe.task.loss(trainer.model, batch)) for batch in probe.batches)
-        return sum(share * score for share, score in zip(probe.shares, scores, strict=True))
+                module.train(probe.task.batch_size > 1 and name not in trainer.resting)
+        return without_gradients(probe.task, measure)
 
 
 @contextmanager
@@ -78,12 +94,21 @@ class Tester:
     probe: Probe
     model: torch.nn.Module
     config: OptimizerConfig
+    setup: Setup
+    resting: set[str]
+    edits: list[dict[str, Any]]  # a run's live changes, which carry over
+    least: float  # the share of the loss that a fall must be, to count
 
     def curve(self, rates: Floats, seed: int, every: int = 1) -> Floats:
         """The sample's loss after every so many steps. It is NaN from where it blows up."""
-        setup = Setup(seed, len(rates), 1, "fp32", False, len(rates), 0)
-        trainer = Trainer(self.probe.task, copy_module(self.model), setup, self.probe.device)
+        probe, setup = self.probe, replace(self.setup, seed=seed)
+        trainer = Trainer(
+            probe.task, probe.frozen.copy(self.model), setup, probe.device, self.resting
+        )
+        trainer.frozen = probe.frozen
         trainer.use(self.config, 0)
+        for edit in self.edits:
+            trainer.opt.set(edit["group"], **edit["changes"])
         trainer.train_mode()
         losses = np.full(len(rates) // every, np.nan)
         with trainer.isolated(), torch.enable_grad(), _unless_exploded(trainer):
@@ -92,12 +117,14 @@ class Tester:
                 tick()
                 if not step or rate != rates[step - 1]:
                     trainer.opt.set(lr=rate)
-                trainer.step(step)
+                with uncompiled():
+                    trainer.step(step)
                 if (step + 1) % every == 0:
                     loss = _sample_loss(self.probe, trainer)
                     if not loss <= first + max(abs(first), 0.01):
                         break
                     losses[step // every] = loss
+        trainer.train_feed.rest()
         return losses
 
 # %% ../../nbs/analysis/range_test.ipynb #ce062e95
@@ -155,12 +182,12 @@ class RangeTest:
 NEARLY, USEFUL = 0.95, 0.8  # shares of the best fall
 
 
-def _objection(rates: Floats, losses: Floats) -> str:
+def _objection(rates: Floats, losses: Floats, least: float) -> str:
     """Why these curves support no suggestion, if they do not."""
     if np.isnan(losses[:, 1]).any():
         return f"The loss blows up or is not finite even at lr={rates[1]:.1g}."
-    if (losses[:, 0] - np.nanmin(losses, 1) <= 0.1 * abs(losses[:, 0]) + 1e-12).any():
-        return "No rate lowers the loss by a tenth. The model may be trained already."
+    if (losses[:, 0] - np.nanmin(losses, 1) <= least * abs(losses[:, 0]) + 1e-12).any():
+        return f"No rate lowers the loss by {least:.0%}. The model may be trained already."
     lowest = rates[np.nanargmin(losses, 1)]
     if lowest.max() > 30 * lowest.min():
         return f"The seeds put the best rate {lowest.max() / lowest.min():.0f} times apart."
@@ -184,60 +211,81 @@ def _try_rates(tester: Tester, top: float, first: float, steps: int) -> dict[flo
 
 def _suggest(tester: Tester, rates: Floats, losses: Floats) -> tuple[Any, Any, str]:
     """The suggestion, the range, and the reason if there are none."""
-    if reason := _objection(rates, losses):
+    if reason := _objection(rates, losses, tester.least):
         return None, None, reason
     top, first = 1.5 * np.median(rates[np.nanargmin(losses, 1)]), losses[:, 0].mean()
     falls = _try_rates(tester, top, first, len(rates))
     best = max(falls.values())
-    if best <= 0.1 * abs(first):
+    if best <= tester.least * abs(first):
         return (
             None,
             None,
-            "No steady rate lowers the loss by a tenth. The model may be trained already.",
+            f"No steady rate lowers the loss by {tester.least:.0%}. It may be trained already.",
         )
     useful = [rate for rate, fall in falls.items() if fall >= USEFUL * best]
     suggestion = min(rate for rate, fall in falls.items() if fall >= NEARLY * best)
     return suggestion, (min(useful) / 1.4, max(useful) * 1.4), ""
+
+# %% ../../nbs/analysis/range_test.ipynb #ed40245c
+def _is_slow(task: Task, model: torch.nn.Module, accumulate: int) -> bool:
+    device = next(model.parameters()).device
+    feed = Feed(task.train, device, dtype_of(model), resident=False)
+    with borrowed(0, device), in_eval_mode(model, task.valid_mode):
+        return 3 * example_cost(task, model, feed) * task.batch_size * accumulate > 1e10
 
 
 def lr_find(
     source: Source,
     config: OptimizerConfig | str | None = None,
     *,
-    seeds: int = 3,
-    steps: int = 100,
-    lowest: float = 1e-7,
+    seeds: int | None = None,
+    steps: int | None = None,
+    lowest: float | None = None,
     highest: float = 100.0,
-    samples: int = 256,
+    samples: int | None = None,
+    accumulate: int | None = None,
+    precision: str | None = None,
+    progress: bool = True,
 ) -> RangeTest:
     """Run the range test on a copy of a model, from `lowest` to `highest` in `steps` steps.
 
-    `config` is by default the run's own, or AdamW. Its schedules are left out, and its groups keep
-    their ratios. The loss is measured on `samples` examples.
+    `config`, `accumulate` and `precision` are by default the run's own, with its live changes, or
+    plain AdamW. Schedules are left out, and groups keep their ratios. The loss is measured on
+    `samples` examples. The defaults are 3 seeds, 100 steps from 1e-7, and 256 examples; or for a
+    large model on a CPU, 1 seed, 30 steps from 1e-6, and 16 examples.
     """
-    config = registry.optimizer(config or getattr(source, "config", "adamw"))
+    run = source if isinstance(source, Run) else None
+    edits = run.optimizer.edits if run and config is None else []
+    config = registry.optimizer(config or (run.config if run else "adamw"))
+    setup = run.setup if run else Setup(0, 1, 1, "fp32", False, 1, 0)
+    if accumulate is not None:
+        setup = replace(setup, accumulate=whole("accumulate", accumulate, 1, MAX_ACCUMULATE))
+    setup = replace(setup, precision=check_precision(precision or setup.precision))
+    task, model, _ = task_and_model(source)
+    slow = _is_slow(task, model, setup.accumulate)
+    usual = (1, 30, 1e-6, 16) if slow else (3, 100, 1e-7, 256)
+    given = zip((seeds, steps, lowest, samples), usual, strict=True)
+    count, length, lowest, size = (default if value is None else value for value, default in given)
+    count, length = whole("seeds", count, 1, 100), whole("steps", length, 20, 10_000)
     if (
         not all(isinstance(r, int | float) for r in (lowest, highest))
-        or not 0 < lowest < highest < math.inf
+        or not 0 < lowest < highest < 1e30
     ):
         raise OptexploreError(
-            f"lowest={brief(lowest)} and highest={brief(highest)} should be rising rates above 0.",
+            f"lowest={brief(lowest)} and highest={brief(highest)} should be rising rates, "
+            "above 0 and below 1e30.",
             "lowest",
         )
-    rates = np.geomspace(lowest, highest, whole("steps", steps, 20, 10_000))
-    probe, count = Probe(source, samples), whole("seeds", seeds, 1, 100)
+    rates, probe = np.geomspace(lowest, highest, length), Probe(source, whole("samples", size, 1))
     if "lr" not in config.hyperparameters() or not config.knobs["lr"].live:
         reason = f"{type(config).__name__} has no rate that can change during a run."
         return RangeTest(None, None, reason, rates, np.full((1, len(rates)), np.nan), {})
     config = config.replace(schedule=None, schedules={}, lr=config.lr or 1.0)
-    _, model = task_and_model(source)
-    tester = Tester(probe, model, config)
-    losses = np.array([tester.curve(rates, seed) for seed in range(count)])
+    resting = run.timeline.trainer.resting if run else resting_layers(model, task.layer_modes)
+    tester = Tester(probe, model, config, setup, resting, edits, least=0.02 if slow else 0.1)
+    with counting("Finding a rate", "steps", progress):
+        losses = np.array([tester.curve(rates, seed) for seed in range(count)])
+        found = _suggest(tester, rates, losses)
     mean = losses.mean(0)
-    trimmed = slice(steps // 10, max(0, int(np.isfinite(mean).sum()) - 5))
-    return RangeTest(
-        *_suggest(tester, rates, losses),
-        rates,
-        losses,
-        fastai_suggestions(rates[trimmed], mean[trimmed]),
-    )
+    trimmed = slice(length // 10, max(0, int(np.isfinite(mean).sum()) - 5))
+    return RangeTest(*found, rates, losses, fastai_suggestions(rates[trimmed], mean[trimmed]))

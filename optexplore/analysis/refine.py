@@ -100,7 +100,7 @@ def _gap_tests(grid: Grid, guess: Floats) -> Iterator[tuple[int, int, tuple[int,
 
 
 def refine(
-    function: Callable[[int, int], float], size: int, exact: bool, seed: int
+    function: Callable[[int, int], float], size: int, exact: bool, seed: int, most: float = math.inf
 ) -> Iterator[Estimate]:
     """Ever better estimates of `function(row, column)` on a grid. The last one is final."""
     grid, chance = Grid(function, size), np.random.default_rng(seed)
@@ -114,13 +114,15 @@ def refine(
             wanted = [
                 (axis, middle) for axis, middle, at in tests if grid.miss(guess, *at) > TOLERANCE
             ]
-        if not wanted:
+        counts = [len(grid.lines[k]) + sum(axis == k for axis, _ in wanted) for k in (0, 1)]
+        spent = not exact and (counts[0] + (not wanted)) * (counts[1] + (not wanted)) > most
+        if not wanted or spent:
             fresh = chance.permutation(np.argwhere(np.isnan(grid.known)))[:HELD_OUT]
             for row, column in [*fresh, *np.argwhere(np.isnan(guess))]:
                 grid.at(row, column)
             tested = np.argwhere(~np.isnan(grid.known) & ~np.isnan(guess))
             error, *worst = max(((grid.miss(guess, *at), *at) for at in tested), default=(0.0,))
-            if error <= 1.5 * TOLERANCE:
+            if error <= 1.5 * TOLERANCE or spent:
                 yield grid.estimate(guess, error if np.isnan(grid.known).any() else 0.0)
                 return
             wanted = list(enumerate(map(int, worst)))

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ..engine.run import Run
+from ..problems.models import learnable
 from ..progress import tick
 
 MOST_STOPS, TRAIL_BYTES = 40, 3 << 30
@@ -29,7 +30,7 @@ Trail = dict[int, Stop]
 
 
 def stop_at(model: nn.Module) -> Stop:
-    weights = [p.detach().flatten().cpu() for p in model.parameters() if p.requires_grad]
+    weights = [p.detach().flatten().cpu() for p in learnable(model).parameters() if p.requires_grad]
     buffers = {name: buffer.to("cpu", copy=True) for name, buffer in model.named_buffers()}
     return Stop(torch.cat(weights), buffers)
 

@@ -6,7 +6,7 @@
 __all__ = ['interval', 'judge']
 
 # %% ../../nbs/analysis/verdicts.ipynb #ba4dd964
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from scipy import stats
@@ -22,21 +22,36 @@ def interval(values: Floats) -> tuple[float, float, float]:
     return float(values.mean()), float(values.mean() - reach), float(values.mean() + reach)
 
 # %% ../../nbs/analysis/verdicts.ipynb #303da8b9
-def judge(costs: Mapping[str, Floats], metric: str, sign: int) -> tuple[str | None, str]:
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def judge(
+    costs: Mapping[str, Floats],
+    metric: str,
+    sign: int,
+    could_catch_up: Callable[[str, str], bool] = lambda rival, leader: False,
+) -> tuple[str | None, str]:
     """The winner, if any, and a sentence. `costs` are the scores times `sign`, so low is good."""
-    steady = {name: values for name, values in costs.items() if np.isfinite(values).all()}
+    steady = {name: each for name, each in costs.items() if len(each) and np.isfinite(each).all()}
     if not steady:
         return None, "There is no winner: no optimizer finished on every seed."
     leader, *others = sorted(steady, key=lambda name: steady[name].mean())
     seeds, score = len(steady[leader]), f"{metric} {sign * steady[leader].mean():.3g}"
     level = [name for name in others if not interval(steady[name] - steady[leader])[1] > 0]
+    unsure = [
+        name for name in costs if name not in (leader, *level) and could_catch_up(name, leader)
+    ]
+    more = (
+        f"more tuning could close the gap to {_listed(unsure)}, so more trials are needed"
+        if unsure
+        else ""
+    )
     if level:
-        names = f"{', '.join([leader, *level[:-1]])} and {level[-1]}"
-        return (
-            None,
-            f"It is a tie between {names}: {seeds} paired seeds cannot separate them (best "
-            f"{score}).",
-        )
+        tie = f"It is a tie between {_listed([leader, *level])}: {seeds} paired seeds cannot"
+        return None, f"{tie} separate them (best {score})." + f" Also, {more}." * bool(unsure)
+    if unsure:
+        return None, f"It is a tie so far. {leader} leads with {score}, but {more}."
     if not others:
         return leader, f"{leader} wins, as the only one to finish on every seed, with {score}."
     second = f"{sign * steady[others[0]].mean():.3g} for {others[0]}"

@@ -257,7 +257,9 @@ def _assemble(arena: Arena, ticked: int, budget: Budget) -> None:
     arena.search_menu = dropdown(
         "tune", list(SEARCHES), next(iter(SEARCHES)), redraw, "What is searched"
     )
-    metrics = ["loss", *["accuracy"] * arena.task.classifies]
+    metrics = list(
+        dict.fromkeys(["loss", *["accuracy"] * arena.task.classifies, *arena.task.metrics])
+    )
     arena.metric_menu = dropdown("judge by", metrics, "loss", redraw, "The validation metric")
     arena.view_menu = compact(dropdown("View", VIEWS, "curves", redraw, "The picture on the right"))
     arena.of_menu = compact(dropdown("of", ["…"], "…", redraw, "Whose trials"))
@@ -282,7 +284,12 @@ def _assemble(arena: Arena, ticked: int, budget: Budget) -> None:
             ),
             *arena.job_row,
         ],
-        [arena.problem, parts.pictures((arena.rates, 1), (arena.second, 1)), arena.board],
+        [
+            arena.problem,
+            arena.warnings,
+            parts.pictures((arena.rates, 1), (arena.second, 1)),
+            arena.board,
+        ],
         [
             parts.styled(widgets.Box(arena.boxes), "ox-ticks"),
             *(

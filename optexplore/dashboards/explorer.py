@@ -119,6 +119,7 @@ class LandscapeExplorer(Hosted):
             ],
             [
                 self.problem,
+                self.warnings,
                 parts.pictures((self.map, 5), (self.small, 3)),
                 self.caption,
                 self.spectrum_note,

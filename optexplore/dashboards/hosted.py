@@ -27,6 +27,7 @@ class Hosted(Dashboard):
         self.worker: Worker | None = None
         self.report: Any = None
         self.status, self.problem = Note(style="ox-status"), Note(style="ox-problem")
+        self.warnings = Note(style="ox-warning")
         self.bar = widgets.FloatProgress(max=1, tooltip="Progress")
         self.bar.layout.width = "90px"
         self.cancel_button = button("Cancel", "Stop, and keep what there is", self.cancel, "stop")
@@ -95,6 +96,7 @@ class Hosted(Dashboard):
 
     def _show_status(self, status: Status) -> None:
         self.bar.value = status.share
+        self.warnings.say("\n".join(status.warnings))
         self.status.say(status.doing and f"{status.doing}…")
         if self.report is None or status.problem != self.report.status.problem or status.doing:
             self.problem.say(status.problem)

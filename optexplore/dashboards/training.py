@@ -300,6 +300,7 @@ def _assemble(live: LiveTraining, pace: float) -> None:
     live.view = TrainingView(live.task.picture is not None, live._look, live._drag)
     live.status, live.saved, live.autosaved = Note(style="ox-status"), Note(), Note()
     live.problem, live.refusal = Note(style="ox-problem"), Note(style="ox-problem")
+    live.warnings = Note(style="ox-warning")
     live.offer = button("", "The suggested next step", lambda: live._offered())
     live.offer.button_style = "warning"
     timeline = widgets.IntSlider(description="Rewind", tooltip="Drag back, then change something")
@@ -337,7 +338,14 @@ def _assemble(live: LiveTraining, pace: float) -> None:
             live.offer,
         ],
         [
-            *(live.status, live.problem, live.refusal, live.view.stage, live.view.caption),
+            *(
+                live.status,
+                live.problem,
+                live.refusal,
+                live.warnings,
+                live.view.stage,
+                live.view.caption,
+            ),
             Note(f"This run cannot be rewound: {limit}." if limit else ""),
             parts.row(live.timeline, fork),
         ],
@@ -374,6 +382,7 @@ def _show(live: LiveTraining, report: Report) -> None:
     rows = [(label, {"color": shade}, result) for label, shade, result in report.branches]
     live.picker.update(rows, report.active)
     live.view.draw(report, live.cursor)
+    live.warnings.say("\n".join(report.warnings))
     live.use_rate.description = f"Use lr={report.suggestion:g}" if report.suggestion else ""
     reveal(live.use_rate, bool(report.suggestion))
     if report.safe_step is None:

@@ -53,6 +53,13 @@ def enrol_new_groups(steering: Steering, groups: list[dict[str, Any]]) -> None:
         rate = {"lr": float(group.get("initial_lr", group["lr"]))} if steering.config.lr else {}
         steering.dials.append(steering.enrol(rate))
 
+# %% ../../nbs/dashboards/watch.ipynb #7d442b24
+def _unscale(opt: Any) -> None:
+    if getattr(opt, "grad_scale", None) is not None:
+        for grad in clipping.gradients(p for group in opt.param_groups for p in group["params"]):
+            grad.div_(opt.grad_scale.to(grad.device))
+        opt.grad_scale = None
+
 # %% ../../nbs/dashboards/watch.ipynb #5e9701aa
 class Watch(Dashboard):
     """The panel that `ox.watch` returns."""
@@ -121,6 +128,7 @@ class Watch(Dashboard):
 
         def measure() -> Any:
             loss = closure() if closure else None
+            _unscale(opt)
             norm = clipping.clip(opt.param_groups, self.steering.current, True)
             kept = loss.detach() if isinstance(loss, torch.Tensor) else loss
             self._seen.append({"loss": kept, "grad_norm": norm})

@@ -17,6 +17,7 @@ from .devices import pick_device
 from .lanes import train_together
 from .model_state import extra_state
 from .trials import Outcome, Terms, Trial, train_alone
+from ..problems.models import rider_of
 from ..problems.task import Task, activation_bytes
 
 MOST_LANES, FEWEST_LANES = 64, 3
@@ -37,6 +38,8 @@ def _footprint(task: Task, trial: Trial, terms: Terms, device: torch.device) -> 
         return "the optimizer has no rule"
     if trial.config.plateau:
         return "a plateau schedule reads each trial's loss"
+    if task.step_fn:
+        return "the task has a step_fn"
     if task.train.limit or (terms.accumulate, terms.precision) != (1, "fp32"):
         return "it uses a stream, accumulation or autocast"
     try:
@@ -49,8 +52,13 @@ def _footprint(task: Task, trial: Trial, terms: Terms, device: torch.device) -> 
             or any(p._backward_hooks or p.itemsize < 4 for p in params)
         ):
             return "the model has extra state, gradient hooks or half-precision weights"
+        criterion = rider_of(trainer.model)[1]
+        if criterion is not None and (
+            list(criterion.parameters()) or not type(criterion).__module__.startswith("torch.nn")
+        ):
+            return "the criterion has parameters or state"
         with trainer.isolated():
-            (batch,) = trainer.train_feed.batches(trial.seed, 0)
+            batch = trainer.train_feed.first(trial.seed)
             size = activation_bytes(task, trainer.model, batch) + 4 * sum(p.nbytes for p in params)
     except Exception as error:
         return f"a first step raised {type(error).__name__}"

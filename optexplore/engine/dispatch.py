@@ -59,9 +59,10 @@ def dispatch(
     key, dask = uuid.uuid4().hex, hasattr(executor, "scatter")
     threads = isinstance(executor, ThreadPoolExecutor)
     shared = None if threads else dumps((task, terms, device, read_switches()), task=task)
-    if dask:
-        executor.wait_for_workers(1)
+    if dask and executor.nthreads():
         shared = executor.scatter(shared, broadcast=True, hash=False)
+    elif dask:  # an adaptive cluster starts its first worker only when there is work waiting
+        shared = executor.submit(bytes, shared, pure=False)
     window = 2000 if dask else getattr(executor, "_max_workers", None) or os.cpu_count() or 1
     waiting = [(chunk, dask or index < window) for index, chunk in enumerate(chunks)][::-1]
     running: dict[Any, Chunk] = {}

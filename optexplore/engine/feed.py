@@ -6,16 +6,33 @@
 __all__ = ['Feed']
 
 # %% ../../nbs/engine/feed.ipynb #d459001f
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from .loading import from_workers, has_workers
 from ..errors import OptexploreError
-from ..problems.data import Source, map_tensors, tensors_in
+from ..problems.batches import map_tensors, tensors_in
+from ..problems.data import Source
+from ..problems.randomness import derive, set_host_state
+from ..problems.samplers import Playback
 
 # %% ../../nbs/engine/feed.ipynb #d8685cc7
+class _Ahead:
+    """The steps to come, and the seed, step and accumulation of the first."""
+
+    def __init__(self) -> None:
+        self.next: tuple[int, int, int] | None = None
+        self.steps: Iterator[tuple[list[Any], Any]] = iter(())
+        self.playbacks: dict[tuple[int, int], Playback] = {}
+
+    def __reduce__(self) -> Any:
+        return _Ahead, ()
+
+# %% ../../nbs/engine/feed.ipynb #ea7e0632
 def _fits(tensors: Any, device: torch.device) -> bool:
     room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 1 << 30
     return device.type == "cpu" or sum(t.nbytes for t in tensors_in(tensors)) <= room
@@ -32,8 +49,7 @@ class Feed:
         self.source = (
             replace(source, tensors=self.move(source.tensors)) if self.resident else source
         )
-        self._epoch: tuple[int, int] | None = None
-        self._indices: tuple[torch.Tensor, ...] = ()
+        self._ahead = _Ahead()
         self._stream: Iterator[Any] = iter(())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -41,39 +57,60 @@ class Feed:
         return {**vars(self), "_stream": iter(())}
 
     def move(self, batch: Any) -> Any:
-        """`batch` on the device, in the model's dtype."""
+        """`batch` on the device, with its real numbers in a dtype that suits the model."""
+        wide = torch.promote_types(self.dtype, torch.float32)
 
         def convert(tensor: torch.Tensor) -> torch.Tensor:
-            dtype = self.dtype if tensor.is_floating_point() else None
+            dtype = wide if tensor.is_floating_point() and tensor.dtype != self.dtype else None
             return tensor.to(self.device, dtype, non_blocking=self.device.type == "cuda")
 
-        return map_tensors(convert, batch)
+        return map_tensors(convert, batch, objects=True)
 
     def steps_per_epoch(self, accumulate: int) -> int | None:
         batches = self.source.batches
         return None if batches is None else -(-batches // accumulate)
 
     def batches(self, seed: int, step: int, accumulate: int = 1) -> list[Any]:
-        """The batches whose gradients make up one step."""
-        source, per_epoch = self.source, self.steps_per_epoch(accumulate)
-        if source.size is None or per_epoch is None:
+        """The batches whose gradients make up one step, drawn under that step's seed."""
+        if self.source.limit:
             return [self.move(self._next()) for _ in range(accumulate)]
-        epoch, place = divmod(step, per_epoch)
-        if self._epoch != (seed, epoch):
-            order = source.order(seed, epoch)
-            order = self.move(order) if self.resident else order
-            self._indices = order.split(source.batch_size)[: source.batches]
-            self._epoch = (seed, epoch)
-        batches = map(source.take, self._indices[place * accumulate : (place + 1) * accumulate])
-        return list(batches if self.resident else map(self.move, batches))
+        ahead = self._ahead
+        if ahead.next != (seed, step, accumulate):
+            ahead.steps = _loaded(self.source, _indices(self, seed, step, accumulate), seed, step)
+        ahead.next = None  # in case this is cut short
+        batches, state = next(ahead.steps)
+        ahead.next = (seed, step + 1, accumulate)
+        if state is not None:
+            set_host_state(state)
+        return batches if self.resident else list(map(self.move, batches))
+
+    def first(self, seed: int) -> Any:
+        """The first batch of step 0, loaded here, and leaving the training's place as it is."""
+        if self.source.limit:
+            return self.move(next(iter(self.source.stream)))
+        return self.move(self.source.take(next(_indices(self, seed, 0, 1))[0]))
+
+    def rest(self) -> None:
+        """Let the workers go. They start again when they are needed."""
+        self._ahead.next, self._ahead.steps = None, iter(())
 
     def everything(self, enlarge: bool = False) -> Iterator[Any]:
-        """Every example once. `enlarge` lets small tensors come in larger, faster batches."""
+        """One pass. `enlarge` lets small tensors come in larger, faster batches."""
         source, size = self.source, None
         if enlarge and source.size and source.tensors is not None:
             numbers = sum(t.numel() for t in tensors_in(source.tensors) if t.is_floating_point())
             size = 8 * source.batch_size if 0 < numbers <= 256 * source.size else None
-        return map(self.move, source.in_order(size))
+        return map(
+            self.move, _pass_by_workers(source) if has_workers(source) else source.in_order(size)
+        )
+
+    def merged(self, count: int | None) -> Any:
+        """The first `count` batches of a pass, or all of them, as one. None if that cannot be."""
+        if self.source.limit or self.source.batched_by == "dataset":
+            return None
+        parts = itertools.islice(self.source.one_pass(), count)
+        rows = [row for part in parts for row in (part.tolist() if torch.is_tensor(part) else part)]
+        return self.move(self.source.take(rows))
 
     def _next(self) -> Any:
         batch = next(self._stream, None)
@@ -83,3 +120,41 @@ class Feed:
         if batch is None:
             raise OptexploreError("The training stream is empty, or cannot be read again.", "train")
         return batch
+
+# %% ../../nbs/engine/feed.ipynb #54e22eae
+def _indices(feed: Feed, seed: int, step: int, accumulate: int) -> Iterator[list[Any]]:
+    source = feed.source
+    if source.sampler is None:
+        return _shuffled(source, seed, step, accumulate, feed.device if feed.resident else None)
+    fresh = Playback(source.sampler, source.dataset, seed, accumulate)
+    return feed._ahead.playbacks.setdefault((seed, accumulate), fresh).steps_from(step)
+
+
+def _shuffled(
+    source: Source, seed: int, step: int, accumulate: int, device: torch.device | None
+) -> Iterator[list[Any]]:
+    assert source.batches and source.size
+    starts, size = range(0, source.batches, accumulate), min(source.batch_size, source.size)
+    first, place = divmod(step, len(starts))
+    for epoch in itertools.count(first):
+        batches = source.order(seed, epoch).to(device).split(size)[: source.batches]
+        for start in starts[place if epoch == first else 0 :]:
+            yield list(batches[start : start + accumulate])
+
+
+def _loaded(
+    source: Source, indices: Iterator[list[Any]], seed: int, first: int
+) -> Iterator[tuple[list[Any], Any]]:
+    if not has_workers(source):
+        return ((list(map(source.take, each)), None) for each in indices)
+    seeds = (derive(seed, "step", step) for step in itertools.count(first))
+    return from_workers(source, zip(seeds, indices, strict=True))
+
+# %% ../../nbs/engine/feed.ipynb #59f2743b
+def _pass_by_workers(source: Source) -> Iterator[Any]:
+    requests = ((0, [indices]) for indices in source.one_pass())
+    for done, ((batch,), state) in enumerate(from_workers(source, requests)):
+        if state is not None:
+            yield from map(source.take, itertools.islice(source.one_pass(), done, None))
+            return
+        yield batch

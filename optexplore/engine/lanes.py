@@ -7,6 +7,7 @@ __all__ = ['Stack', 'over_lanes', 'Dials', 'Lanes', 'train_together']
 
 # %% ../../nbs/engine/lanes.ipynb #3f95ff9e
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,8 +17,9 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from .compiled import clipped_together, is_elementwise
-from .model_state import in_eval_mode, tensors_of
-from .trainer import mean_scores
+from .gradients import is_empty
+from .history import read
+from .model_state import in_eval_mode, put_back, tensors_of
 from .trials import Outcome, Terms, Trial, outcome_of
 from ..optim.arrays import Tensors
 from ..optim.backend import apply_rule
@@ -25,7 +27,7 @@ from ..optim.roster import Roster
 from ..optim.schedules.base import Clock
 from ..optim.steering import CLIPS, Steering
 from ..problems.randomness import derive, reseed
-from ..problems.task import Task
+from ..problems.task import Task, needs_watching, score, score_all
 from ..progress import tick
 
 Stack = dict[str, torch.Tensor]
@@ -127,7 +129,7 @@ class Lanes:
         self.config, self.caller = trials[0].config, _Call(trainer.model)
         self.dials = Dials(trials, trainer.model, Clock(terms.steps, trainer.steps_per_epoch))
         self.options, self.limits = self.dials.at(0)
-        tensors = tensors_of(trainer.model)
+        tensors = dict(trainer.model.named_parameters()) | dict(trainer.model.named_buffers())
         self.stack = {
             n: t.detach().expand(len(trials), *t.shape).clone() for n, t in tensors.items()
         }
@@ -144,13 +146,20 @@ class Lanes:
 
         return torch.vmap(one, randomness="same")(stack)
 
-    def step(self, step: int) -> torch.Tensor:
-        """Take one step, and return each lane's loss."""
+    def _loss(self, model: nn.Module, batch: Any) -> torch.Tensor:
+        scored = score(self.trainer.task, model, batch, needs_watching(self.trainer.task))
+        self.empty = is_empty(scored, alone=True)  # if that depends on the weights, `vmap` raises
+        return scored.loss
+
+    def step(self, step: int) -> torch.Tensor | None:
+        """Take one step, and return each lane's loss, unless nothing in the batch counts."""
         trainer, seed = self.trainer, self.trainer.setup.seed
         reseed(derive(seed, "step", step), trainer.device)
         (batch,) = trainer.train_feed.batches(seed, step)
         weights = {name: self.stack[name].detach().requires_grad_() for name in self.trainable}
-        losses: torch.Tensor = self.call(trainer.task.loss, self.stack | weights, batch).flatten()
+        losses: torch.Tensor = self.call(self._loss, self.stack | weights, batch).flatten()
+        if self.empty:
+            return None
         found = torch.autograd.grad(losses.sum(), list(weights.values()), allow_unused=True)
         grads = {
             name: g.contiguous() for name, g in zip(weights, found, strict=True) if g is not None
@@ -190,15 +199,22 @@ class Lanes:
         }
         return stack | {name: w.to(stack[name].dtype) for name, w in found.items() if w is not None}
 
-    def score(self) -> dict[str, torch.Tensor]:
+    def score(self) -> dict[str, list[float]]:
         """Each lane's validation loss and metrics."""
         trainer, task = self.trainer, self.trainer.task
         assert trainer.valid_feed
         stack = over_lanes(self._for_evaluation, self.options, self.stack, self.states)
+        if task.metrics:  # they are anybody's code, so each lane's weights go into the model itself
+            rows = []
+            for lane in range(len(self.dials.lanes)):
+                own = {name: tensor[lane] for name, tensor in stack.items()}
+                put_back(trainer.model, tensors_of(trainer.model) | own, {}, trainer.device)
+                rows.append(trainer.score(trainer.valid_feed))
+            return {name: read([row[name] for row in rows]) for name in rows[0]}
         reseed(derive(trainer.setup.seed, "evaluate"), trainer.device)
-        with in_eval_mode(trainer.model):
-            batches = trainer.valid_feed.everything()
-            return mean_scores(task, batches, lambda batch: self.call(task.measure, stack, batch))
+        with in_eval_mode(trainer.model, task.valid_mode):
+            scores = self.call(partial(score_all, task), stack, trainer.valid_feed.everything())
+        return {name: values.tolist() for name, values in scores.items()}
 
 
 def train_together(
@@ -213,11 +229,10 @@ def train_together(
             if step + 1 in checkpoints and task.valid:
                 scores.append(lanes.score())
             tick(len(trials))
-    curves = {
-        name: torch.stack([s[name].flatten() for s in scores], 1).tolist()
-        for name in (scores or [{}])[0]
-    }
+    lanes.trainer.train_feed.rest()
+    rows = torch.stack([each for each in losses if each is not None], 1).tolist()
+    names = scores[0] if scores else ()
     return [
-        outcome_of(np.array(row), {name: rows[lane] for name, rows in curves.items()}, "batched")
-        for lane, row in enumerate(torch.stack(losses, 1).tolist())
+        outcome_of(np.array(row), {n: [s[n][lane] for s in scores] for n in names}, "batched")
+        for lane, row in enumerate(rows)
     ]

@@ -14,14 +14,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..problems.data import map_tensors
+from ..problems.batches import map_tensors
+from ..problems.models import in_mode, learnable, modules_of
 
 Tensors = dict[str, torch.Tensor]
 
 # %% ../../nbs/engine/model_state.ipynb #db8b857b
 def tensors_of(model: nn.Module) -> Tensors:
-    """The parameters and buffers by name, each tied one once."""
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    """The parameters and buffers of a model and its criterion by name, each tied one once."""
+    both = learnable(model)
+    return {**dict(both.named_parameters()), **dict(both.named_buffers())}
 
 
 def to_main_memory(tensor: torch.Tensor) -> torch.Tensor:
@@ -43,7 +45,7 @@ def extra_state(model: nn.Module) -> dict[str, Any]:
     """A copy of what modules offer through `get_extra_state`."""
     return {
         name: copy.deepcopy(map_tensors(to_main_memory, module.get_extra_state()))
-        for name, module in model.named_modules()
+        for name, module in modules_of(model).items()
         if type(module).get_extra_state is not nn.Module.get_extra_state
     }
 
@@ -51,8 +53,8 @@ def extra_state(model: nn.Module) -> dict[str, Any]:
 @torch.no_grad()
 def put_back(model: nn.Module, saved: Tensors, extra: dict[str, Any], device: torch.device) -> None:
     """Set a model to saved tensors. Buffers that it has made or resized since are undone too."""
-    ours = tensors_of(model)
-    for name in saved.keys() | dict(model.named_buffers()).keys():
+    ours, modules = tensors_of(model), modules_of(model)
+    for name in saved.keys() | dict(learnable(model).named_buffers()).keys():
         old, new = ours.get(name), saved.get(name)
         if old is not None and new is not None and old.shape == new.shape and not old.is_sparse:
             old.copy_(new)
@@ -61,25 +63,22 @@ def put_back(model: nn.Module, saved: Tensors, extra: dict[str, Any], device: to
             new = new.to(device, copy=True)
             new = new.to_sparse() if old is not None and old.is_sparse else new
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, new)
+        setattr(modules[owner], attribute, new)
     for name, state in extra.items():
-        model.get_submodule(name).set_extra_state(copy.deepcopy(state))
+        modules[name].set_extra_state(copy.deepcopy(state))
 
 # %% ../../nbs/engine/model_state.ipynb #5979f46f
 @contextmanager
-def in_eval_mode(model: nn.Module) -> Iterator[None]:
+def in_eval_mode(model: nn.Module, valid_mode: str = "eval") -> Iterator[None]:
     """A block in eval mode and without gradients, after which the model is as it was."""
-    modes = [(module, module.training) for module in model.modules()]
-    renormed = [module.weight for module, _ in modes if getattr(module, "max_norm", None)]
-    at_risk: list[Any] = [*renormed, *(b for b in model.buffers() if not b.is_sparse)]
-    with torch.no_grad():
+    both = learnable(model)
+    renormed = [module.weight for module in both.modules() if getattr(module, "max_norm", None)]
+    at_risk: list[Any] = [*renormed, *(b for b in both.buffers() if not b.is_sparse)]
+    with torch.no_grad(), in_mode(model, valid_mode):
         kept = [tensor.clone() for tensor in at_risk]
         try:
-            model.eval()
             yield
         finally:
-            for module, training in modes:
-                module.training = training
             for tensor, before in zip(at_risk, kept, strict=True):
                 if tensor.shape == before.shape and 0 not in tensor.stride():
                     tensor.copy_(before)

@@ -6,12 +6,13 @@
 __all__ = ['MOST', 'Snapshot', 'thinned']
 
 # %% ../../nbs/engine/snapshots.ipynb #548ea7a4
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ..problems.data import tensors_in
+from ..problems.batches import tensors_in
 
 MOST = 48  # so that a small model's memory stays flat too
 
@@ -27,10 +28,11 @@ class Snapshot:
     scaler: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)  # from modules' `get_extra_state`
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """Its bytes."""
-        return sum(t.numel() * t.element_size() for t in tensors_in([self.tensors, self.optimizer]))
+        held = [self.tensors, [v for k, v in (self.optimizer or {}).items() if k != "optexplore"]]
+        return sum(t.numel() * t.element_size() for t in tensors_in(held))
 
 # %% ../../nbs/engine/snapshots.ipynb #e38b4c66
 def thinned(snapshots: list[Snapshot], budget: int) -> list[Snapshot]:

@@ -7,7 +7,7 @@ __all__ = ['explain', 'Status', 'Host']
 
 # %% ../../nbs/live/host.ipynb #9e82c0c9
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,7 @@ class Status:
     doing: str  # empty when there is no job
     share: float
     problem: str
+    warnings: Sequence[str] = ()
 
 
 class Host:
@@ -43,6 +44,7 @@ class Host:
 
     running = False  # whether it is training
     job: Iterator[object] | None = None
+    warnings: Sequence[str] = ()  # the latest few, which nobody would see in a worker
     problem, doing, ticks, expected = "", "", 0, 1
 
     def begin(self, job: Iterator[object]) -> None:
@@ -57,9 +59,8 @@ class Host:
         self.job = None
 
     def status(self) -> Status:
-        return Status(
-            self.doing if self.job else "", min(0.97, self.ticks / self.expected), self.problem
-        )
+        share = min(0.97, self.ticks / self.expected)
+        return Status(self.doing if self.job else "", share, self.problem, self.warnings)
 
     def next_job(self) -> Iterator[object] | None:
         return self.job

@@ -164,9 +164,7 @@ class LiveRangeTest:
 
     def measure(self) -> Iterator[object]:
         self.started, self.step = True, self.run.step
-        self.found = lr_find(
-            self.run, self.run.optimizer.steering.current.replace(groups=self.run.config.groups)
-        )
+        self.found = lr_find(self.run)
         yield self.found
 
     def picture(self) -> Picture:

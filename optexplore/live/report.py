@@ -72,6 +72,7 @@ class Report:
     safe_step: int | None = None
     problem: str = ""
     autosaved: str = ""
+    warnings: list[str] = field(default_factory=list)  # the latest few
 
 # %% ../../nbs/live/report.ipynb #840de2d1
 def free_colour(name: str, branches: list[Branch]) -> str:
@@ -111,7 +112,7 @@ def traces_of(branch: Branch, smoothing: int, active: bool) -> list[Spec]:
             columns[key] = (steps[first:], values[first:])
         marks = marks_of([edit for edit in run.edits if branch.origin <= edit.step <= run.step])
         line = {"color": branch.colour, "width": 1.6}
-        traces = training_traces(columns, marks, branch.label, line, smoothing)
+        traces = training_traces(columns, marks, branch.label, line, smoothing, parts=active)
         branch.drawn = (state, [{**trace, "opacity": 1 if active else 0.55} for trace in traces])
     return branch.drawn[1]
 

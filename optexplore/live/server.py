@@ -13,6 +13,7 @@ import queue
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -48,6 +49,7 @@ class Server:
         self.inbox, self.sink = inbox, sink
         self.session: Host | None = None
         self.report_due = self.job_resumed = 0.0
+        self.warnings: list[str] = []
 
     def serve(self) -> None:
         while True:
@@ -114,7 +116,16 @@ class Server:
         """Begin a session, under the settings of the kernel that would change its numbers."""
         set_switches(kernel["switches"])
         linecache.cache.update(kernel["cells"])  # so that tracebacks show the notebook's lines
+        warnings.showwarning = self.note_warning
         self.session = host(*arguments)
+        self.session.warnings = self.warnings
+
+    def note_warning(
+        self, message: Warning | str, category: type[Warning], *_: Any, **__: Any
+    ) -> None:
+        """Keep a warning for the dashboard to show."""
+        if issubclass(category, UserWarning) and str(message) not in self.warnings:
+            self.warnings[:] = [*self.warnings[-2:], str(message)]
 
     def report(self) -> None:
         if self.session is not None:

@@ -277,4 +277,5 @@ def _report(session: Session) -> Report:
         safe_step=report.before_the_spike(history.columns["loss"].values) if diverged else None,
         problem=session.problem,
         autosaved=session.autosaved,
+        warnings=list(session.warnings),
     )

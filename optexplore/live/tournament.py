@@ -14,6 +14,7 @@ from typing import Any
 
 from ..analysis.compare import comparing, measure_costs
 from ..analysis.comparison import Comparison
+from ..analysis.tuning import first_share
 from ..engine.chunks import divide, run_chunk
 from ..engine.sweep import Bench
 from ..engine.trials import Terms
@@ -32,9 +33,11 @@ class Pace:
     validation: float
 
     def seconds(self, optimizers: int, trials: int, steps: int, seeds: int) -> float:
-        share = self.batched / self.alone if trials >= 6 else 1
+        together = (
+            first_share(trials) if trials >= 3 else 0
+        )  # the later rounds are mostly too small
         one = steps * self.alone + min(20, steps) * self.validation
-        return optimizers * one * (trials * share + seeds)
+        return optimizers * one * (together * self.batched / self.alone + trials - together + seeds)
 
 
 @dataclass(frozen=True)

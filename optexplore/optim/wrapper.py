@@ -10,7 +10,7 @@ import html
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
+from copy import copy, deepcopy
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -19,12 +19,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..errors import OptexploreError, brief
 from . import checkpoint, clipping
-from .backend import make_backend, step_backend
+from .backend import bare_step, make_backend, step_backend
 from .base import OptimizerConfig
 from .config import read_knob
 from .roster import Roster, members_of
 from .schedules.base import Clock
-from .steering import Steering, select, steer
+from .steering import Steering, put_rate, rate_in, select, steer
 
 # %% ../../nbs/optim/wrapper.ipynb #eca818eb
 def _shared(name: str) -> Any:
@@ -35,11 +35,21 @@ def _shared(name: str) -> Any:
         doc=f"The `{name}`, as on any torch optimizer.",
     )
 
+
+def _through(hooks: dict[int, Any], opt: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """A state dict after torch's hooks, each of which may change it or return another."""
+    for hook in hooks.values():
+        changed = hook(opt, state)
+        state = state if changed is None else changed
+    return state
+
 # %% ../../nbs/optim/wrapper.ipynb #2ecba4bc
 class Optimizer(torch.optim.Optimizer):
     """A torch optimizer with its schedule and clipping built in. Make one with `cfg.build`."""
 
     param_groups, state, defaults = _shared("param_groups"), _shared("state"), _shared("defaults")
+    configured: dict[str, Any] | None = None  # the numbers that it was built with
+    resumed_averaged = False  # whether `set_aside` came from a checkpoint
 
     def __init__(
         self,
@@ -55,6 +65,8 @@ class Optimizer(torch.optim.Optimizer):
         self.steering.dials = [self.steering.enrol(group) for group in groups]
         self.backend = make_backend(config, groups)
         self.steering.write(self.param_groups)
+        self.configured = checkpoint.configured(self)
+        # Lightning calls our methods on a proxy, where rebinding this would not reach us.
         self.set_aside: dict[torch.Tensor, torch.Tensor] = {}
         self.measure_grad_norm = False
         self.grad_norm: torch.Tensor | None = None  # before clipping, if clipped or measured
@@ -176,23 +188,22 @@ class Optimizer(torch.optim.Optimizer):
 
     def eval(self) -> None:
         """Put the weights that are meant for evaluation into the model, until `train()`."""
-        self._evaluating = True
         _swap_in_average(self)
 
     def train(self) -> None:
         """Put the training weights back after `eval()`."""
-        for param, weights in self.set_aside.items():
-            param.data.copy_(weights)
-        self.set_aside, self._evaluating = {}, False
         if self._foreign and hasattr(self.backend, "train"):
             self.backend.train()
+        for param, weights in self.set_aside.items():
+            param.data.copy_(weights)
+        self.set_aside.clear()
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """`eval()` for the length of a `with` block. Only schedule-free optimizers need it."""
-        already = self._evaluating or bool(self.set_aside)
-        self.eval()
+        already = bool(self.set_aside)
         try:
+            self.eval()
             yield
         finally:
             if not already:
@@ -204,24 +215,29 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, with the schedule's position and the live changes."""
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
         _follow_module(self)
         _resume(self)
-        return checkpoint.save_state(self)
+        state = checkpoint.portable_state(self)
+        return _through(self._optimizer_state_dict_post_hooks, self, state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from a saved state, which stays as it is."""
         _follow_module(self)
-        checkpoint.load_state(self, state_dict)
+        hooks = self._optimizer_load_state_dict_pre_hooks
+        checkpoint.load_state(self, _through(hooks, self, copy(state_dict)))
         awaited = "initial_lr" in self.param_groups[0] and "step" not in vars(self)
-        self._loaded_rates = [group["lr"] for group in self.param_groups] if awaited else None
+        self._loaded_rates = list(map(rate_in, self.param_groups)) if awaited else None
+        for hook in self._optimizer_load_state_dict_post_hooks.values():
+            hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k != "step" and not k.endswith("_hooks")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        hooks = {k: v for k, v in vars(self.backend).items() if "state_dict" in k and "hooks" in k}
-        super().__setstate__(hooks)
+        super().__setstate__({})
 
     def __call__(self, *_: Any, **__: Any) -> NoReturn:
         raise OptexploreError("An optimizer cannot be called. For fastai, use ox.for_fastai(cfg).")
@@ -238,8 +254,13 @@ class Optimizer(torch.optim.Optimizer):
 
 # %% ../../nbs/optim/wrapper.ipynb #5561f407
 def _step(opt: Optimizer, closure: Callable[[], Any] | None) -> Any:
+    if opt.resumed_averaged and closure is not None:
+        opt.train()  # saved during validation; the closure will see the right weights
+    opt.resumed_averaged = False
     if opt.set_aside:
         raise OptexploreError("The model holds the averaged weights. Call opt.train() to go on.")
+    if closure is None and checkpoint.is_dummy_step(opt):
+        return _update(opt)
     _resume(opt)
     losses: list[Any] = []
 
@@ -259,7 +280,7 @@ def _step(opt: Optimizer, closure: Callable[[], Any] | None) -> Any:
     _follow_module(opt)
     if opt._foreign and closure is not None:
         with opt.steering.stepping(opt.param_groups):
-            opt.backend.step(evaluate)
+            _update(opt, evaluate)
         return losses[0] if losses else None
     if opt._foreign and _needs_closure(opt.backend):
         raise OptexploreError(
@@ -268,11 +289,23 @@ def _step(opt: Optimizer, closure: Callable[[], Any] | None) -> Any:
         )
     loss = evaluate()
     with opt.steering.stepping(opt.param_groups):
-        if opt._foreign:
-            opt.backend.step()
-        else:
-            step_backend(opt.backend)
+        _update(opt)
     return loss
+
+
+def _update(opt: Optimizer, *closure: Callable[[], Any]) -> None:
+    """The backend's step, with two of torch's errors put in the config's words."""
+    try:
+        bare_step(opt.backend, *closure) if opt._foreign else step_backend(opt.backend)
+    except RuntimeError as error:
+        grads = [param.grad for param in opt.parameters() if param.grad is not None]
+        if "sparse" in str(error).lower() and any(grad.is_sparse for grad in grads):
+            fix = "Make the embedding with sparse=False, or use a built-in optimizer."
+        elif "without overflow" in str(error):
+            fix = "A hyperparameter is too large for the weights' dtype. Lower it."
+        else:
+            raise
+        raise OptexploreError(f"{opt.config!r} cannot take this step ({error}). {fix}") from error
 
 
 def _needs_closure(backend: torch.optim.Optimizer) -> bool:
@@ -286,7 +319,7 @@ def _resume(opt: Optimizer) -> None:
         rates, opt._loaded_rates = opt._loaded_rates, None
         if checkpoint.resumed_scheduler(opt, rates):
             for group, rate in zip(opt.param_groups, rates, strict=True):
-                group["lr"] = rate
+                put_rate(group, rate)
 
 # %% ../../nbs/optim/wrapper.ipynb #0f2e270a
 def _follow_module(opt: Optimizer) -> None:
@@ -332,7 +365,8 @@ def _add_group(opt: Optimizer, group: dict[str, Any]) -> None:
 # %% ../../nbs/optim/wrapper.ipynb #85612998
 @torch.no_grad()
 def _swap_in_average(opt: Optimizer) -> None:
-    if opt._foreign and hasattr(opt.backend, "eval"):
+    if opt._foreign and hasattr(opt.backend, "eval") and not opt.set_aside:
+        opt.set_aside.update({p: p.clone() for p in opt.parameters() if opt.state.get(p)})
         opt.backend.eval()
     for group in opt.param_groups:
         for param in group["params"]:

@@ -62,7 +62,7 @@ def numbered(names: list[str]) -> list[str]:
 # %% ../../nbs/plots/style.ipynb #17028c05
 def text(label: object) -> str:
     """`label`, safe to show in a plot."""
-    return html.escape(str(label), quote=False)
+    return html.escape(str(label), quote=False).replace("%{", "%&#123;")
 
 
 def axis(title: str = "", **options: Any) -> Spec:

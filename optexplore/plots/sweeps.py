@@ -17,22 +17,26 @@ Figure = tuple[list[Spec], Spec]
 _LEGEND = {"showlegend": True, "legend": {"orientation": "h", "y": 1, "yanchor": "bottom"}}
 
 # %% ../../nbs/plots/sweeps.ipynb #3a224e78
-def _score_axis(name: str, values: Any) -> tuple[Spec, float]:
+def _score_axis(name: str, values: Any, maximize: bool = False) -> tuple[Spec, float]:
     """The axis, and the height of the crosses."""
     finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.ones(1)
-    if name.endswith("loss") and finite.min() > 0:
+    if name.endswith("loss") and finite.min() > 0 and not maximize:
         edge = min(finite.max(), max(20 * finite.min(), np.median(finite)))
         return axis(name, type="log", nticks=5, tickformat=".2~g"), float(edge)
-    return axis(name), float(finite.max() if name.endswith("loss") else finite.min())
+    return axis(name), float(finite.min() if maximize else finite.max())
 
 
-def against(series: list[Spec], x_name: str, y_name: str, log_x: bool = True) -> Figure:
+def against(
+    series: list[Spec], x_name: str, y_name: str, log_x: bool = True, maximize: bool = False
+) -> Figure:
     """A point for each trial."""
-    yaxis, edge = _score_axis(y_name, np.concatenate([[], *(each["y"] for each in series)]))
+    yaxis, edge = _score_axis(
+        y_name, np.concatenate([[], *(each["y"] for each in series)]), maximize
+    )
     traces, keys = [], []
     for each in series:
         x, y = each["x"], each["y"]
-        lost = ~np.isfinite(y) | (y > edge if y_name.endswith("loss") else False)
+        lost = ~np.isfinite(y) | (False if maximize else y > edge)
         words = [
             f"{text(x_name)}={label_of(a)}: " + (f"{b:.3g}" if b == b else "did not finish")
             for a, b in zip(x, y, strict=True)

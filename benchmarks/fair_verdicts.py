@@ -1,0 +1,69 @@
+"""How often `ox.compare` names a winner between an optimizer and its twin.
+
+The twin has every rate multiplied by a constant, so perfect tuning would make the two the same, and
+any winner is false. With the argument `clear`, it runs a contest whose answer is known instead.
+"""
+
+import itertools
+import sys
+import warnings
+
+import torch
+from timing import header, report
+from torch import nn
+
+import optexplore as ox
+
+BUDGETS = (6, 8, 16)
+MULTIPLIERS = (3, 0.3, 1.7, 12, 0.07)
+
+
+def regression() -> ox.Task:
+    random = torch.Generator().manual_seed(7)
+    x = torch.randn(500, 6, generator=random)
+    y = (
+        (x[:, :1] * x[:, 1:2]).tanh()
+        + x[:, 2:3].abs()
+        + 0.1 * torch.randn(500, 1, generator=random)
+    )
+    return ox.Task(
+        lambda: nn.Sequential(nn.Linear(6, 48), nn.ReLU(), nn.Linear(48, 1)),
+        (x[:400], y[:400]),
+        (x[400:], y[400:]),
+        batch_size=32,
+        criterion=nn.MSELoss(),
+    )
+
+
+def twins() -> None:
+    tasks = [regression(), *map(ox.task, ("digits-mlp", "spirals", "digits-cnn"))]
+    cosine = ox.Cosine(warmup=0.1)
+    configs = [ox.Adam(), ox.SGD(), ox.SGD(momentum=0.9), ox.RMSprop(), ox.AdamW(schedule=cosine)]
+    wins = dict.fromkeys(BUDGETS, 0)
+    for trials, (row, task), (column, config) in itertools.product(
+        BUDGETS, enumerate(tasks), enumerate(configs)
+    ):
+        twin = config.replace(groups=[ox.Group("*", lr_mult=MULTIPLIERS[(row + column) % 5])])
+        result = ox.compare(task, {"it": config, "twin": twin}, trials, 150, progress=False)
+        if result.winner:
+            wins[trials] += 1
+            print(f"{trials} trials, {task.name}, {twin!r}: {result.verdict}", flush=True)
+    each = len(tasks) * len(configs)
+    print(", ".join(f"{count} of {each} at {trials} trials" for trials, count in wins.items()))
+    report("false winners, %", 100 * sum(wins.values()) / (each * len(BUDGETS)), at_most=5)
+
+
+def clear() -> None:
+    for trials in BUDGETS:
+        result = ox.compare("text-transformer", ["sgd", "muon"], trials, 200, 3, progress=False)
+        print(f"{trials} trials: {result.verdict}", flush=True)
+    for trials in BUDGETS:
+        table = ox.compare(
+            "digits-mlp", ["sgd", "adam"], trials, metric="accuracy", progress=False
+        ).table
+        print(f"{trials} trials: SGD reaches {table.valid_accuracy['SGD']:.1%} on digits-mlp")
+
+
+header()
+warnings.simplefilter("ignore")
+clear() if sys.argv[1:] == ["clear"] else twins()
