@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import optexplore as ox
+from optexplore.analysis import tuning
 from optexplore.analysis.verdicts import judge
 
 SMALL = {"trials": 8, "steps": 60, "seeds": 4, "device": "cpu"}
@@ -100,3 +101,32 @@ def test_the_arena_cancels_resumes_and_equals_its_code(tmp_path):
     finally:
         arena.close()
     assert not arena.folder.exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*edge")
+@pytest.mark.parametrize(("trials", "multiplier"), [(3, 10), (6, 3), (8, 3), (8, 0.3), (8, 1e-3)])
+def test_a_twin_at_another_scale_of_rate_does_not_lose(trials, multiplier):
+    twin = ox.SGD(groups=[ox.Group("*", lr_mult=multiplier)])
+    result = ox.compare("digits-mlp", ["sgd", twin], **SMALL | {"trials": trials})
+    assert result.winner is None and "tie" in result.verdict
+    assert [len(entry.tuning) for entry in result.entries] == [trials] * 2
+    if trials == 3 or multiplier == 1e-3:
+        assert "more trials are needed" in result.verdict
+
+
+def test_six_trials_find_nearly_the_best_rate():
+    result = ox.compare("digits-mlp", ["sgd", "adam"], 6, 100, 2, metric="accuracy", device="cpu")
+    swept = ox.sweep("digits-mlp", "sgd", {"lr": np.logspace(-2, 1, 13)}, 100, device="cpu").table
+    assert result.table.valid_accuracy["SGD"] > swept.valid_accuracy.max() - 0.03
+
+
+@given(st.floats(0.05, 0.95), st.floats(1, 30), st.integers(6, 20))
+def test_the_search_closes_in_on_the_floor_of_any_valley(floor, cliff, trials):
+    def valley(places):
+        return np.where(places < floor, floor - places, cliff * (places - floor))
+
+    wide = tuning.first_share(trials)
+    places = (np.arange(wide) + 0.5) / wide
+    while len(places) < trials:
+        places = np.r_[places, tuning.next_places(places, valley(places), 1)]
+    assert len(set(places)) == trials and valley(places).min() < 0.6 / trials

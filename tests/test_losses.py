@@ -319,3 +319,22 @@ def test_steps_that_the_scaler_skips_are_in_the_history():
         skipped.append(torch.equal(before, flat(model)))
     assert run.history.skipped.tolist() == skipped and 0 < sum(skipped) < 12
     assert torch.equal(flat(run.model), flat(model))
+
+
+def test_a_subclass_of_task_has_its_own_methods_used():
+    class Doubled(ox.Task):
+        def loss(self, model, batch):
+            return 2 * super().loss(model, batch)
+
+    class Measured(ox.Task):
+        def measure(self, model, batch):
+            return {**super().measure(model, batch), "first": batch[0][:, 0].mean()}
+
+    doubled, measured = (
+        run_of(cls(classifier(), in_order(X, Y), (X, Y)), 6) for cls in (Doubled, Measured)
+    )
+    truth, _ = plain_loop(
+        classifier(), in_order(X, Y), lambda m, b: 2 * F.cross_entropy(m(b[0]), b[1])
+    )
+    assert torch.equal(flat(doubled.model), flat(truth)) and "accuracy" in doubled.evaluate()
+    assert measured.evaluate()["first"] == pytest.approx(X[:, 0].mean().item())

@@ -1,7 +1,10 @@
 """Pretrained parts, adapters, compiled modules, and steps that the user takes."""
 
+import contextlib
 import copy
+import inspect
 import itertools
+import sys
 import zipfile
 
 import numpy as np
@@ -27,7 +30,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import optexplore as ox
-from optexplore.optim import wrapper
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*with create_graph=True")
 
@@ -344,19 +346,24 @@ def test_an_outside_optimizer_is_exact_or_says_so_when_the_run_is_made(cls, recw
     assert all(torch.equal(flat(twin.advance().model), flat(run.model)) for twin in twins)
 
 
-@pytest.mark.parametrize("where", ["_swap_in_average", "train"])
-def test_an_interrupt_while_the_averaged_weights_are_in(where, monkeypatch):
-    task, config = ox.Task(classifier(), (X, Y), (X, Y), 8), ox.ScheduleFreeAdamW(lr=0.1)
-    run, calm = (ox.Run(task, config, 8, device="cpu").advance(4) for _ in range(2))
-    owner = wrapper.Optimizer if where == "train" else wrapper
-    real = getattr(owner, where)
+def test_interrupts_at_any_instant_of_validation_leave_no_trace():
+    task, config = ox.Task(classifier(), (X, Y), (X, Y), loss_fn=loss_fn), ox.ScheduleFreeAdamW()
+    run, calm = (ox.Run(task, config, 999, device="cpu").advance(1) for _ in range(2))
+    for instant in itertools.count(1, 5):
+        calls = itertools.count()
 
-    def interrupted(opt):
-        if where != "train":
-            real(opt)
-        raise KeyboardInterrupt
+        def interrupt(frame, *_, calls=calls, instant=instant):
+            if not frame.f_code.co_flags & inspect.CO_GENERATOR and next(calls) == instant:
+                raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(owner, where, interrupted)
-        run.evaluate()
-    assert run.advance().history.equals(calm.advance().history)
+        try:
+            with torch.enable_grad(), contextlib.suppress(KeyboardInterrupt):
+                sys.settrace(interrupt)  # which Python calls as each function begins
+                run.evaluate()
+        finally:
+            sys.settrace(None)
+        run.advance(1)
+        if next(calls) <= instant:
+            break
+    assert run.step > 20 and run.history.equals(calm.advance(run.step - 1).history)
+    assert F.cross_entropy(X[:, :3], torch.full_like(Y, -100)).isnan()

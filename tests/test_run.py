@@ -303,3 +303,15 @@ def test_lazy_layers():
 def test_bad_input_is_named(make, message):
     with refuses(message):
         make()
+
+
+def test_a_chain_of_forks_does_no_more_copying_as_it_grows(monkeypatch):
+    real, copies = copy._deepcopy_dispatch[dict], []
+    monkeypatch.setitem(copy._deepcopy_dispatch, dict, lambda *a: copies.append(1) or real(*a))
+    run, counts = ox.Run("spirals", "adam", 99, device="cpu").advance(1), []
+    for index in range(40):
+        copies.clear()
+        run = run.fork(lr=0.001 + index / 1e5)
+        counts.append(len(copies))
+        run.advance(1)
+    assert counts[-1] == counts[2] > 0 and len(run.optimizer.edits) == 40

@@ -70,6 +70,13 @@ def test_a_rate_in_a_tensor_is_changed_in_place(name, given):
     torch.testing.assert_close(ours, trained(0.5)[0])
 
 
+def test_a_rate_can_be_put_in_a_tensor_after_building():
+    opt = ox.SGD(lr=0.1, schedule="linear").build([one_weight()], 3)
+    rate = opt.param_groups[0]["lr"] = torch.tensor(0.1)
+    opt.step()
+    assert rate == 0.05
+
+
 def test_two_optimizers_of_one_config_do_not_share_its_tensor():
     config = ox.SGD(lr=torch.tensor(0.1))
     first, second = (config.build([one_weight()]) for _ in range(2))

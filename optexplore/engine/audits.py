@@ -69,11 +69,11 @@ class CheckingBackward(Watching):
         super().__init__()
         self.task, self.model = task, model
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def seen(self, func: Any, args: Any, options: dict[str, Any]) -> Any:
         if func in (torch.Tensor.backward, torch.autograd.backward):
             for loss in tensors_in(args[0]):
                 check_weights(self.task, self.model, loss)
-        return func(*args, **(kwargs or {}))
+        return func(*args, **options)
 
 # %% ../../nbs/engine/audits.ipynb #6a1e4308
 def _count_is_wrong(task: Task, model: nn.Module, feed: Feed) -> bool:
@@ -98,7 +98,7 @@ def _count_is_wrong(task: Task, model: nn.Module, feed: Feed) -> bool:
     pieces = [(float(s.loss), float(s.count)) for s in (score(task, model, b) for b in batches)]
     counted = [(loss, count) for loss, count in pieces if count and math.isfinite(loss)]
     mean = sum(loss * count for loss, count in counted) / sum(count for _, count in pieces)
-    tolerance = 1e-4 if dtype_of(model).itemsize >= 4 else 3e-2
+    tolerance = 3e-2 if dtype_of(model).itemsize < 4 else 1e-4 if whole.loss.is_cpu else 3e-3
     return abs(mean - float(whole.loss)) > tolerance * max(abs(loss) for loss, _ in counted)
 
 

@@ -26,21 +26,36 @@ def label_count(labels: torch.Tensor, ignored: int, weight: torch.Tensor | None 
     return (weights * counted).sum(dtype=torch.promote_types(weight.dtype, torch.float32))
 
 # %% ../../nbs/problems/counts.ipynb #bc712d48
+class Watching(TorchFunctionMode):
+    """A function mode that survives Ctrl-C. Subclasses define `seen`."""
+
+    active = True
+
+    def seen(self, func: Any, args: Any, options: dict[str, Any]) -> Any:
+        """Make a call, or a changed one, and return its result."""
+        raise NotImplementedError
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.seen(func, args, kwargs or {}) if self.active else func(*args, **kwargs or {})
+
+    def __exit__(self, *_: Any) -> None:
+        self.active = False
+        stop_watching(only_ended=True)
+
+
+def stop_watching(only_ended: bool = False) -> None:
+    """Take our modes off torch's stack."""
+    while isinstance(mode := torch.overrides._get_current_function_mode(), Watching):
+        if only_ended and mode.active:
+            return
+        torch.overrides._pop_mode()
+
+# %% ../../nbs/problems/counts.ipynb #1e75d1ef
 _BY_LABEL = {F.cross_entropy, F.nll_loss}
 _BY_ELEMENT = {
     *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.poisson_nll_loss),
     *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
 }
-
-
-class Watching(TorchFunctionMode):
-    """One of our function modes."""
-
-
-def stop_watching() -> None:
-    """End any that an interrupt has left on, by falling just as its block began or ended."""
-    while isinstance(torch.overrides._get_current_function_mode(), Watching):
-        torch.overrides._pop_mode()
 
 
 @dataclass
@@ -63,13 +78,12 @@ class LossCalls(Watching):
         self.calls: list[Call] = []
         self.widen = widen
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def seen(self, func: Any, args: Any, options: dict[str, Any]) -> Any:
         if func not in _BY_LABEL and func not in _BY_ELEMENT:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **options)
         outputs, targets = args
-        self.calls.append(
-            _call(func, widened(outputs, targets) if self.widen else outputs, targets, kwargs)
-        )
+        outputs = widened(outputs, targets) if self.widen else outputs
+        self.calls.append(_call(func, outputs, targets, options))
         return self.calls[-1].result
 
 

@@ -27,7 +27,7 @@ from .losses import Loss, Scored
 from .metrics import is_high_good, unknown_direction
 from .models import LayerModes, copy_module, learnable, rider_of
 from .randomness import CPU, borrowed
-from .scoring import score_batches
+from .scoring import Means, score_batches
 
 # %% ../../nbs/problems/task.ipynb #59cda9e5
 class Task:
@@ -119,12 +119,13 @@ class Task:
 
     def loss(self, model: nn.Module, batch: Any) -> torch.Tensor:
         """The loss on one batch."""
-        return score(self, model, batch).loss
+        return _as_given(self, model, batch).loss
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         """The loss, its parts and every metric on one batch."""
-        scored = score(self, model, batch)
-        return {**score_all(self, model, [batch], lambda _: scored), "loss": scored.loss}
+        scored = _as_given(self, model, batch)
+        scores = score_batches(lambda _: scored, model, [batch], self.metrics, self.classifies)
+        return {**scores, "loss": scored.loss}
 
     def count(self, batch: Any) -> Any:
         """What a batch's loss is a mean over, as far as can be told without computing it."""
@@ -232,8 +233,7 @@ def _stated_count(count: Any) -> float:
     return positive("count(batch)", count, or_zero=True)
 
 
-def score(task: Task, model: nn.Module, batch: Any, watch: bool = True) -> Scored:
-    """A batch's loss, with what is known about it, which is less if its calls are not `watch`ed."""
+def _as_given(task: Task, model: nn.Module, batch: Any, watch: bool = True) -> Scored:
     mark, copied = rider_of(model)
     own = copied if mark == task.mark else None
     if task.loss_fn is not None:
@@ -249,7 +249,21 @@ def score(task: Task, model: nn.Module, batch: Any, watch: bool = True) -> Score
             "Say how to use it: Task(..., loss_fn=lambda model, batch: ...).",
             "loss_fn",
         )
-    if task.count_fn is not None:
+    return scored
+
+
+def _overrides(task: Task, method: str) -> bool:
+    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
+
+
+def score(task: Task, model: nn.Module, batch: Any, watch: bool = True) -> Scored:
+    """A batch's loss, with what is known about it, which is less if its calls are not `watch`ed."""
+    if _overrides(task, "loss"):
+        scored = losses.by_function(task.loss, model, batch)
+        scored.by_criterion = task.loss_fn is None and isinstance(batch, tuple | list)
+    else:
+        scored = _as_given(task, model, batch, watch)
+    if task.count_fn is not None or _overrides(task, "count"):
         scored.count, scored.certain, scored.summed = task.count(batch), True, False
     return scored
 
@@ -265,6 +279,11 @@ def score_all(
 ) -> dict[str, Any]:
     """The loss, the metrics and the loss's parts over some batches."""
     scorer = scorer or functools.partial(score, task, model)
+    if _overrides(task, "measure"):
+        means = Means()
+        for batch in batches:
+            means.add(task.measure(model, batch), task.count(batch))
+        return means.result()
     return score_batches(scorer, model, batches, task.metrics, task.classifies, **whole_set)
 
 # %% ../../nbs/problems/task.ipynb #c9431db7

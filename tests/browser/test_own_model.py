@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from browser.lab import COMMAND, browse, serve, wait_for, workers, write_notebook
+from browser.lab import COMMAND, browse, notebook, serve, wait_for, workers, write_notebook
 
 pytestmark = pytest.mark.browser
 
@@ -105,3 +105,30 @@ def test_watching_a_loop_in_a_busy_cell(tmp_path, subshells):
             lab.type("lr", "0.5")
             expect(lab.text("steered to [0.5]")).to_be_visible()
         assert lab.errors == []
+
+
+PARTS = """
+def loss_fn(model, batch):
+    fit = nn.functional.cross_entropy(model(batch[0]), batch[1])
+    size = 1e-3 * sum(p.square().sum() for p in model.parameters())
+    return {"loss": fit + size, "fit": fit, "<b>%{x}": size}
+
+net = Net()
+net.layers[2].eval()
+right = {"right": lambda out, y: (out.argmax(1) == y).float().mean()}
+task = ox.Task(net, (x[:500], y[:500]), (x[500:], y[500:]), loss_fn=loss_fn, metrics=right)
+ox.LiveTraining(task, ox.AdamW(lr=0.01), steps=200, pace=None, device="cpu")
+"""
+
+
+def test_a_loss_with_parts_and_a_warning_from_the_worker(tmp_path):
+    with notebook(tmp_path, DEFINE + PARTS) as lab:
+        lab.run_cell(0)
+        expect(lab.text(re.compile("^Step 200 of 200"))).to_be_visible()
+        expect(lab.text(re.compile("in eval mode.*layers.2"))).to_be_visible()
+        for label in ("fit", "<b>%{x}", "loss parts", "val. right"):
+            expect(lab.plot().locator("text", has_text=label).first).to_be_visible()
+        wait_for(lambda: len(lab.drawn()[0]["y"]) == 200)
+        fit, size = (t["y"] for t in lab.drawn() if t["axis"] == "y2" and len(t["y"]) == 200)
+        assert lab.drawn()[0]["y"] == pytest.approx([a + b for a, b in zip(fit, size, strict=True)])
+        assert not lab.errors
