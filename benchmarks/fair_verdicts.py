@@ -1,7 +1,8 @@
 """How often `ox.compare` names a winner between an optimizer and its twin.
 
 The twin has every rate multiplied by a constant, so perfect tuning would make the two the same, and
-any winner is false. With the argument `clear`, it runs a contest whose answer is known instead.
+any winner is false. With the argument `momentum`, that is searched beside the rate, as in the arena.
+With `clear`, it runs contests whose answer is known instead.
 """
 
 import itertools
@@ -35,7 +36,7 @@ def regression() -> ox.Task:
     )
 
 
-def twins() -> None:
+def twins(search: list[str]) -> None:
     tasks = [regression(), *map(ox.task, ("digits-mlp", "spirals", "digits-cnn"))]
     cosine = ox.Cosine(warmup=0.1)
     configs = [ox.Adam(), ox.SGD(), ox.SGD(momentum=0.9), ox.RMSprop(), ox.AdamW(schedule=cosine)]
@@ -44,7 +45,9 @@ def twins() -> None:
         BUDGETS, enumerate(tasks), enumerate(configs)
     ):
         twin = config.replace(groups=[ox.Group("*", lr_mult=MULTIPLIERS[(row + column) % 5])])
-        result = ox.compare(task, {"it": config, "twin": twin}, trials, 150, progress=False)
+        result = ox.compare(
+            task, {"it": config, "twin": twin}, trials, 150, search=search, progress=False
+        )
         if result.winner:
             wins[trials] += 1
             print(f"{trials} trials, {task.name}, {twin!r}: {result.verdict}", flush=True)
@@ -66,4 +69,4 @@ def clear() -> None:
 
 header()
 warnings.simplefilter("ignore")
-clear() if sys.argv[1:] == ["clear"] else twins()
+clear() if sys.argv[1:] == ["clear"] else twins(["lr", *sys.argv[1:]])

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.utils import data
 
 import optexplore as ox
+from optexplore.problems.samplers import copy_sampler
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 ROWS = data.TensorDataset(X, Y, torch.arange(48))
@@ -111,6 +112,12 @@ def test_a_split_made_by_samplers_holds_in_validation_and_probes():
     assert ox.Run(task.with_batch_size(10), epochs=2).steps == 6
     with refuses("its sampler makes the batches"):
         ox.Task(classifier(), data.DataLoader(ROWS, batch_sampler=Budgeted())).with_batch_size(3)
+
+
+def test_copying_a_sampler_does_not_copy_its_data():
+    loader = data.DataLoader(ROWS, 8, sampler=data.RandomSampler(ROWS, replacement=True))
+    source = ox.Task(classifier(), loader, loss_fn=loss_fn).train
+    assert copy_sampler(source.sampler, source.dataset).sampler.data_source is ROWS
 
 
 class Signed(Augmented):

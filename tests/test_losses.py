@@ -338,3 +338,29 @@ def test_a_subclass_of_task_has_its_own_methods_used():
     )
     assert torch.equal(flat(doubled.model), flat(truth)) and "accuracy" in doubled.evaluate()
     assert measured.evaluate()["first"] == pytest.approx(X[:, 0].mean().item())
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        functools.partial(F.l1_loss, weight=X[:, 3:].abs()),
+        functools.partial(F.mse_loss, weight=X[:, 3:].abs()),
+        functools.partial(F.huber_loss, delta=0.1),
+        functools.partial(F.smooth_l1_loss, beta=0.1),
+        functools.partial(F.poisson_nll_loss, full=True),
+        nn.BCEWithLogitsLoss(X[:, 3:].abs(), pos_weight=WEIGHT[2:]),
+    ],
+)
+def test_watching_a_loss_changes_no_bit_of_it(loss):
+    def loss_fn(model, batch):
+        return loss(model(batch[0])[:, :1], batch[1][:, None] / 2.0 * X[:, :1].sigmoid())
+
+    run = run_of(ox.Task(classifier(), in_order(X, Y, size=48), loss_fn=loss_fn), 2)
+    assert run.history.loss.tolist() == plain_loop(classifier(), [(X, Y)] * 2, loss_fn)[1]
+
+
+def test_ready_made_batches_are_tested_by_their_rows():
+    batches = DataLoader(list(in_order(X, RAGGED, size=16)), batch_size=None)
+    run_of(ox.Task(classifier(), batches, batches, loss_fn=lambda m, b: m(b[0]).square().mean()), 1)
+    with pytest.warns(match="count="):
+        run_of(ox.Task(classifier(), batches, batches, loss_fn=masked), 1)

@@ -140,7 +140,7 @@ def comparing(
     )
     shades = distinct_colours(config.name for config in configs.values())
     entries = [
-        Entry(label, shade, _ranges(c, search), open_ended=search == {"lr": None})
+        Entry(label, shade, _ranges(c, search), open_ended=search.get("lr", ()) is None)
         for (label, c), shade in zip(configs.items(), shades, strict=True)
     ]
     benches = [

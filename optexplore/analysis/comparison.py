@@ -67,8 +67,8 @@ def _warnings(entry: Entry, goal: Goal) -> list[str]:
     for name, knob in entry.ranges.items() if best else ():
         assert best is not None
         value, tried = best.setting[name], [r.setting[name] for r in entry.tuning]
-        outermost = (name == "lr" or entry.line) and value in (min(tried), max(tried))
-        near_an_end = not entry.line and not EDGE < share_of(knob, value) < 1 - EDGE
+        outermost = name == entry.axis and value in (min(tried), max(tried))
+        near_an_end = name != entry.axis and not EDGE < share_of(knob, value) < 1 - EDGE
         if knob.kind in ("float", "int") and (outermost or near_an_end):
             found.append(
                 f"{entry.label}'s best {name}, {value:.3g}, is at the edge of what was tried. A "

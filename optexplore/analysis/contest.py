@@ -6,6 +6,7 @@
 __all__ = ['Result', 'Entry', 'Goal', 'next_settings', 'could_catch_up']
 
 # %% ../../nbs/analysis/contest.ipynb #f90e4238
+import itertools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -45,10 +46,15 @@ class Entry:
         return np.array(rows, dtype=float)
 
     @property
-    def line(self) -> tuple[str, Knob] | None:
-        """The name and range of what is searched, if that is one real number."""
-        ranges = list(self.ranges.items())
-        return ranges[0] if len(ranges) == 1 and ranges[0][1].kind == "float" else None
+    def axis(self) -> str | None:
+        """What is bracketed: the rate, or else the one real number that is searched."""
+        names = [name for name in self.ranges if name == "lr" or len(self.ranges) == 1]
+        return names[0] if names and self.ranges[names[0]].kind == "float" else None
+
+    @property
+    def along_axis(self) -> Floats:
+        """The column of `places` for the axis."""
+        return self.places[:, list(self.ranges).index(self.axis or "")]
 
 
 @dataclass(frozen=True)
@@ -89,38 +95,45 @@ def _narrowed(knob: Knob, value: Any, width: float) -> Knob:
 
 def next_settings(entry: Entry, goal: Goal, trials: int) -> list[Setting]:
     """The next round of an entry's `trials`, or nothing if it is done."""
-    done, wide, line = len(entry.tuning), tuning.first_share(trials), entry.line
-    if not done and line:
-        return [{line[0]: value_at(line[1], (index + 0.5) / wide)} for index in range(wide)]
-    if not done:
-        return sobol_settings(entry.ranges, wide)
-    size = -(-(trials - wide) // 4)
-    count = min(size, trials - done) if entry.ranges else 0
-    if line:
-        places = tuning.next_places(entry.places[:, 0], goal.ranks(entry.tuning), count)
-        settings = [{line[0]: value_at(line[1], place)} for place in places]
-        return [each for each in settings if all(each != r.setting for r in entry.tuning)]
-    if not count:
+    done, wide, axis = len(entry.tuning), tuning.first_share(trials), entry.axis
+    size, best = -(-(trials - wide) // 4), goal.best(entry)
+    count = min(size, trials - done) if done else wide
+    if not count or (done and not entry.ranges):
         return []
-    best, width = goal.best(entry), 0.5 ** (1 + min(2, (done - wide) // size))
-    near = {n: _narrowed(k, best.setting[n], width) if best else k for n, k in entry.ranges.items()}
-    return sobol_settings(near, count, seed=done)
+    others = {name: knob for name, knob in entry.ranges.items() if name != axis}
+    if best:
+        width = 0.5 ** (1 + min(2, (done - wide) // size))
+        others = {name: _narrowed(knob, best.setting[name], width) for name, knob in others.items()}
+    settings = sobol_settings(others, count, seed=done)
+    if axis is None:
+        return settings
+    places = [(index + 0.5) / wide for index in range(wide)]
+    if done:
+        places = tuning.next_places(entry.along_axis, goal.ranks(entry.tuning), count)
+    if best and others and len(places) < count:  # the rate is known as finely as it can be
+        places += [share_of(entry.ranges[axis], best.setting[axis])] * (count - len(places))
+    pairs = zip(places, itertools.cycle(settings))
+    found = [{axis: value_at(entry.ranges[axis], place), **rest} for place, rest in pairs]
+    found = [{name: setting[name] for name in entry.ranges} for setting in found]
+    return [setting for setting in found if all(setting != r.setting for r in entry.tuning)]
 
 # %% ../../nbs/analysis/contest.ipynb #109ab20e
 def _headroom(entry: Entry, costs: Floats, stuck: bool) -> float:
-    places, best = entry.places, int(costs.argmin())
-    if entry.line is None:
-        return tuning.headroom_among(places, costs)
-    knob, beside = entry.line[1], places[:, 0] - places[best, 0]
-    if (beside >= 0).all() or (beside <= 0).all():
-        at_the_end = not 0.01 < places[best, 0] < 0.99
-        if not stuck and (entry.open_ended or not at_the_end):
-            return np.inf
-    if knob.scale == "log" and knob.low and knob.high and not stuck:
-        gaps = [abs(side).min() for side in (beside[beside < 0], beside[beside > 0]) if len(side)]
-        if max(gaps, default=1) * np.log10(knob.high / knob.low) > 1.1:
-            return np.inf
-    return tuning.headroom(places[:, 0], costs)
+    if entry.axis is None:
+        return tuning.headroom_among(entry.places, costs)
+    knob, places = entry.ranges[entry.axis], entry.along_axis
+    beside = places - places[costs.argmin()]
+    gaps = [abs(side).min() for side in (beside[beside < 0], beside[beside > 0]) if len(side)]
+    at_the_end = not 0.01 < places[costs.argmin()] < 0.99
+    unbracketed = len(gaps) < 2 and (entry.open_ended or not at_the_end)
+    decades = (
+        np.log10(knob.high / knob.low) if knob.scale == "log" and knob.low and knob.high else 0
+    )
+    if (unbracketed or max(gaps, default=1) * decades > 1.1) and not stuck:
+        return np.inf
+    if len(entry.ranges) > 1:
+        return tuning.headroom_among(entry.places, costs)
+    return tuning.headroom(places, costs)
 
 
 def could_catch_up(rival: Entry, leader: Entry, goal: Goal) -> bool:
@@ -132,7 +145,7 @@ def could_catch_up(rival: Entry, leader: Entry, goal: Goal) -> bool:
     ]
     if not np.isfinite(lists[0]).any():  # it never finished, but perhaps no rate was low enough
         diverged = any(r.outcome.status == "diverged" for r in rival.tuning)
-        return diverged and "lr" in rival.ranges and bool(rival.places.min() > 0.1)
+        return diverged and rival.axis == "lr" and bool(rival.along_axis.min() > 0.1)
     start = goal.sign * goal.untrained
     stuck = start - lists[0].min() < 0.01 * (start - lists[2].min()) and np.isfinite(lists[0]).all()
     if all((each > 0).all() for each in lists):

@@ -6,6 +6,7 @@
 __all__ = ['WrongModel', 'graph_of', 'check_weights', 'CheckingBackward', 'check_count']
 
 # %% ../../nbs/engine/audits.ipynb #74d42125
+import functools
 import math
 import warnings
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from torch import nn
 from .feed import Feed
 from .model_state import in_eval_mode
 from ..errors import OptexploreError
-from ..problems.batches import tensors_in
+from ..problems.batches import map_tensors, tensors_in
 from ..problems.counts import Watching
 from ..problems.losses import dtype_of
 from ..problems.models import learnable
@@ -76,26 +77,37 @@ class CheckingBackward(Watching):
         return func(*args, **options)
 
 # %% ../../nbs/engine/audits.ipynb #6a1e4308
-def _count_is_wrong(task: Task, model: nn.Module, feed: Feed) -> bool:
+def _rows_of(rows: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[rows] if tensor.ndim else tensor
+
+
+def _in_pieces(feed: Feed) -> Iterator[Any]:
+    """One batch whole, and then its pieces if it can be cut."""
     source = feed.source
-    if source.limit:
-        return False
-    if source.batched_by == "dataset":
-        batch = feed.first(0)
-        lengths = {len(t) for t in tensors_in(batch, objects=True) if t.ndim}
-        return len(lengths) > 1 and not score(task, model, batch).certain
-    rows: Any = list(next(source.one_pass()))
+    if source.limit or source.batched_by == "dataset":
+        yield (batch := feed.first(0))
+        lengths = {len(tensor) for tensor in tensors_in(batch, objects=True) if tensor.ndim}
+        for rows in torch.arange(*lengths).chunk(4) if len(lengths) == 1 else ():
+            yield map_tensors(functools.partial(_rows_of, rows), batch, objects=True)
+        return
+    indices: Any = list(next(source.one_pass()))
     if source.sampler is None and source.size:
-        rows = np.linspace(
-            0, source.size - 1, min(max(2, len(rows)), 64, source.size), dtype=int
-        ).tolist()
-    size = -(-len(rows) // 4)
-    parts = [rows, *(rows[start : start + size] for start in range(0, len(rows), size))]
-    batches, before = (feed.move(source.take(part)) for part in parts), host_state()
+        count = min(max(2, len(indices)), 64, source.size)
+        indices = np.linspace(0, source.size - 1, count, dtype=int).tolist()
+    size = -(-len(indices) // 4)
+    for part in (indices, *(indices[at : at + size] for at in range(0, len(indices), size))):
+        yield feed.move(source.take(part))
+
+
+def _count_is_wrong(task: Task, model: nn.Module, feed: Feed) -> bool:
+    batches = _in_pieces(feed)
+    before = host_state()
     whole = score(task, model, next(batches))
     if whole.certain or has_drawn(before):
         return False
     pieces = [(float(s.loss), float(s.count)) for s in (score(task, model, b) for b in batches)]
+    if not pieces:
+        return True
     counted = [(loss, count) for loss, count in pieces if count and math.isfinite(loss)]
     mean = sum(loss * count for loss, count in counted) / sum(count for _, count in pieces)
     tolerance = 3e-2 if dtype_of(model).itemsize < 4 else 1e-4 if whole.loss.is_cpu else 3e-3
@@ -104,7 +116,8 @@ def _count_is_wrong(task: Task, model: nn.Module, feed: Feed) -> bool:
 
 def check_count(task: Task, model: nn.Module, feed: Feed) -> None:
     """Warn, once for a task, if its batches' losses cannot be combined as we would combine them."""
-    if task.count_fn or "count" in task.learnt or feed.device.type == "meta":
+    used_up = task.train.limit and feed.source.stream is task.train.stream
+    if task.count_fn or "count" in task.learnt or used_up or feed.device.type == "meta":
         return
     task.learnt.add("count")
     try:

@@ -17,7 +17,7 @@ from ..engine.timeline import Edit
 from ..optim.base import OptimizerConfig
 from ..plots.curves import smooth
 from ..plots.style import PALETTE, Spec, colour
-from ..plots.training import Columns, training_traces
+from ..plots.training import Columns, part_traces, training_traces
 
 # %% ../../nbs/live/report.ipynb #8544f3d1
 @dataclass
@@ -102,18 +102,20 @@ def marks_of(edits: list[Edit]) -> list[tuple[int, str]]:
 
 
 def traces_of(branch: Branch, smoothing: int, active: bool) -> list[Spec]:
-    """A branch's curves from where it was forked. They are redrawn only if it has changed."""
+    """A branch's curves from its fork, and if `active` its loss's parts. Redrawn if changed."""
     run = branch.run
     state = (run.step, run.timeline.applied, smoothing, active)
     if branch.drawn is None or branch.drawn[0] != state:
-        columns = {}
-        for key, (steps, values) in columns_of(run.timeline.history).items():
+        whole, columns = columns_of(run.timeline.history), {}
+        for key, (steps, values) in whole.items():
             first = max(0, int(np.searchsorted(steps, branch.origin)) - 1)
             columns[key] = (steps[first:], values[first:])
         marks = marks_of([edit for edit in run.edits if branch.origin <= edit.step <= run.step])
         line = {"color": branch.colour, "width": 1.6}
-        traces = training_traces(columns, marks, branch.label, line, smoothing, parts=active)
-        branch.drawn = (state, [{**trace, "opacity": 1 if active else 0.55} for trace in traces])
+        traces = training_traces(columns, marks, branch.label, line, smoothing, parts=False)
+        look = {"opacity": 1 if active else 0.55, "showlegend": False}
+        parts = part_traces(whole, smoothing) if active else []
+        branch.drawn = (state, [trace | look for trace in traces] + parts)
     return branch.drawn[1]
 
 # %% ../../nbs/live/report.ipynb #74f48c1c

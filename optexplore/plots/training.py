@@ -36,14 +36,12 @@ def training_layout(keys: list[Any], log_loss: bool = True) -> Spec:
     """The layout for a history with these columns."""
     middle, scale = middle_column(keys), "log" if log_loss else "linear"
     title = "grad. norm" if middle == "grad_norm" else middle.replace("valid_", "val. ")
-    return stacked(
-        [
-            ("loss", scale, 2.2),
-            *[("loss parts", scale, 1.6)] * bool(part_columns(keys)),
-            (title, "log" if middle == "grad_norm" else "linear", 1.2),
-            ("learning rate", "log", 1.2),
-        ]
-    )
+    loss, metric = ("loss", scale, 2.2), (title, "log" if middle == "grad_norm" else "linear", 1.2)
+    if not part_columns(keys):
+        return stacked([loss, metric, ("learning rate", "log", 1.2)])
+    legend = {"orientation": "h", "y": 1, "yanchor": "bottom"}
+    panels = [loss, ("parts", scale, 1.6), metric, ("lr", "log", 0.9)]
+    return stacked(panels) | {"showlegend": True, "legend": legend}
 
 # %% ../../nbs/plots/training.ipynb #dd9ee703
 def part_traces(columns: Columns, smoothing: int = 1) -> list[Spec]:
@@ -55,13 +53,7 @@ def part_traces(columns: Columns, smoothing: int = 1) -> list[Spec]:
             name, values = f"−{name}", -values
         shade = PALETTE[(index + 4) % len(PALETTE)]
         line = {"color": shade, "width": 1.3, "dash": DASHES[index // len(PALETTE) % len(DASHES)]}
-        trace = curve(steps, smooth(values, smoothing), name, line, 1)
-        label = {"text": [text(name)], "textposition": "top left", "textfont": {"color": shade}}
-        end = {"x": trace["x"][-1:], "y": trace["y"][-1:], "yaxis": "y2", "cliponaxis": False}
-        traces += [
-            trace,
-            {**end, **label, "mode": "text", "showlegend": False, "hoverinfo": "skip"},
-        ]
+        traces.append(curve(steps, smooth(values, smoothing), name, line, 1))
     return traces
 
 # %% ../../nbs/plots/training.ipynb #0de93147

@@ -6,6 +6,7 @@
 __all__ = ['IGNORED', 'label_count', 'Watching', 'stop_watching', 'Call', 'LossCalls', 'widened', 'count_from']
 
 # %% ../../nbs/problems/counts.ipynb #dc897e21
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -36,11 +37,21 @@ class Watching(TorchFunctionMode):
         raise NotImplementedError
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.seen(func, args, kwargs or {}) if self.active else func(*args, **kwargs or {})
+        options = _whole_options(func, kwargs or {})
+        return self.seen(func, args, options) if self.active else func(*args, **options)
 
     def __exit__(self, *_: Any) -> None:
         self.active = False
         stop_watching(only_ended=True)
+
+
+def _whole_options(func: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """torch hands a mode `l1_loss`'s call without its `weight`, so we fetch that from the call."""
+    if func is not F.l1_loss or "weight" in options:
+        return options
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is func.__code__)
+    weights = [weight for frame in frames if (weight := frame.f_locals.get("weight")) is not None]
+    return {**options, "weight": weights[0]} if weights else options
 
 
 def stop_watching(only_ended: bool = False) -> None:

@@ -11,27 +11,34 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from torch.utils.data import Dataset
+
 from ..errors import OptexploreError
 from .randomness import borrowed, derive
 
 BLOCK, KEPT_EVERY = 1024, 32  # batches drawn at a time; epochs between lasting copies
 
 # %% ../../nbs/problems/samplers.ipynb #5e5e4c92
+def _layers(thing: Any, attribute: str) -> Iterator[Any]:
+    """A wrapper and all that it wraps, as a `BatchSampler` does a sampler."""
+    while thing is not None:
+        yield thing
+        thing = getattr(thing, attribute, None)
+
+
 def copy_sampler(sampler: Any, dataset: Any) -> Any:
     """A deep copy that still refers to the same dataset."""
-    same = {}
-    while dataset is not None:
-        same[id(dataset)], dataset = dataset, getattr(dataset, "dataset", None)  # as in a Subset
+    data = [v for s in _layers(sampler, "sampler") for v in getattr(s, "__dict__", {}).values()]
+    datasets = [dataset, *(value for value in data if isinstance(value, Dataset))]
+    same = {id(each): each for outer in datasets for each in _layers(outer, "dataset")}
     return copy.deepcopy(sampler, same)
 
 
 def one_epoch(sampler: Any, seed: int, epoch: int) -> Iterator[Any]:
     """Each batch's indices. They are drawn a block at a time, since a sampler may never end."""
-    inner = sampler
-    while inner is not None:
+    for inner in _layers(sampler, "sampler"):
         if hasattr(inner, "set_epoch"):
             inner.set_epoch(epoch)
-        inner = getattr(inner, "sampler", None)
     batches = None
     for block in itertools.count():
         with borrowed(derive(seed, f"sampler {epoch}", block)):

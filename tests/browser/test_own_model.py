@@ -126,7 +126,7 @@ def test_a_loss_with_parts_and_a_warning_from_the_worker(tmp_path):
         lab.run_cell(0)
         expect(lab.text(re.compile("^Step 200 of 200"))).to_be_visible()
         expect(lab.text(re.compile("in eval mode.*layers.2"))).to_be_visible()
-        for label in ("fit", "<b>%{x}", "loss parts", "val. right"):
+        for label in ("fit", "<b>%{x}", "parts", "val. right"):
             expect(lab.plot().locator("text", has_text=label).first).to_be_visible()
         wait_for(lambda: len(lab.drawn()[0]["y"]) == 200)
         fit, size = (t["y"] for t in lab.drawn() if t["axis"] == "y2" and len(t["y"]) == 200)
