@@ -54,6 +54,7 @@ def headroom(places: Floats, costs: Floats) -> float:
 def headroom_among(places: Floats, costs: Floats) -> float:
     """`headroom` for places that have a row per trial and a column per range."""
     best, wanted = int(costs.argmin()), 2 * places.shape[1]
-    nearest = costs[np.linalg.norm(places - places[best], axis=1).argsort()[1:]]
-    nearest = nearest[np.isfinite(nearest)][:wanted]
-    return float(np.median(nearest) - costs[best]) if len(nearest) == wanted else np.inf
+    distances = np.linalg.norm(places - places[best], axis=1)
+    usable = (distances >= 0.15) & np.isfinite(costs)
+    nearest = costs[usable][distances[usable].argsort()][:wanted]
+    return float(np.quantile(nearest, 0.25) - costs[best]) if len(nearest) == wanted else np.inf
