@@ -30,7 +30,14 @@ from ..problems.counts import stop_watching
 from ..problems.losses import Scored, dtype_of
 from ..problems.models import learnable, measuring_mode
 from ..problems.randomness import CPU, borrowed, reseed
-from ..problems.task import Task, activation_bytes, score, score_all, without_gradients
+from optexplore.problems.task import (
+    Task,
+    activation_bytes,
+    needs_watching,
+    score,
+    score_all,
+    without_gradients,
+)
 from ..progress import tick
 
 Source = Run | Task | str
@@ -239,6 +246,8 @@ def _weighed(probe: Probe, batches: list[Any]) -> tuple[list[Any], list[float]]:
             audits.check_weights(probe.task, probe.model, probe.score(batches[0]).loss)
 
     def count_of(batch: Any) -> tuple[float, bool]:
+        if not needs_watching(probe.task):
+            return float(probe.task.count(batch)), True
         scored = probe.score(batch)
         return float(scored.count), scored.certain
 

@@ -24,7 +24,7 @@ from ..problems.counts import Watching
 from ..problems.losses import dtype_of
 from ..problems.models import learnable
 from ..problems.randomness import borrowed, has_drawn, host_state
-from ..problems.task import Task, original_model, score, without_gradients
+from ..problems.task import Task, needs_watching, original_model, score, without_gradients
 
 # %% ../../nbs/engine/audits.ipynb #48934f8f
 class WrongModel(OptexploreError):
@@ -117,7 +117,7 @@ def _count_is_wrong(task: Task, model: nn.Module, feed: Feed) -> bool:
 def check_count(task: Task, model: nn.Module, feed: Feed) -> None:
     """Warn, once for a task, if its batches' losses cannot be combined as we would combine them."""
     used_up = task.train.limit and feed.source.stream is task.train.stream
-    if task.count_fn or "count" in task.learnt or used_up or feed.device.type == "meta":
+    if not needs_watching(task) or "count" in task.learnt or used_up or feed.device.type == "meta":
         return
     task.learnt.add("count")
     try:

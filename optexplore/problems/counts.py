@@ -115,11 +115,13 @@ def _call(loss: Callable[..., Any], outputs: Any, targets: Any, options: Mapping
         count = targets.numel() // targets.shape[min(1, targets.ndim - 1)]
     elif reduction == "mean":
         count = label_count(targets, options["ignore_index"], weight)
-        if weight is not None:  # labels that all weigh nothing would have a gradient of 0/0 too
-            options = {**options, "weight": weight + (count == 0)}
+        count = count.item() if count.is_cpu and not torch.compiler.is_compiling() else count
+    maybe_empty = isinstance(count, torch.Tensor) or (count == 0 and ignored is not None)
+    if maybe_empty and weight is not None:  # labels that weigh nothing have a gradient of 0/0 too
+        options = {**options, "weight": weight + (count == 0)}
     result = loss(outputs, targets, **options)
-    if isinstance(count, torch.Tensor):
-        result = result.where(count > 0, 0)
+    if maybe_empty:
+        result = result.where(torch.as_tensor(count > 0), 0)
     return Call(outputs, targets, result, reduction, count, ignored)
 
 # %% ../../nbs/problems/counts.ipynb #8d110870

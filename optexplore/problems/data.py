@@ -6,6 +6,7 @@
 __all__ = ['Source', 'make_source', 'tensor_bytes', 'fingerprint']
 
 # %% ../../nbs/problems/data.ipynb #2027786d
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -62,8 +63,8 @@ class Source:
         if self.batched_by == "dataset":
             return self.collate(self.dataset[indices])
         if self.tensors is not None:
-            rows = torch.as_tensor(indices)
-            return map_tensors(lambda t: t.index_select(0, rows.to(t.device)), self.tensors)
+            rows = indices if isinstance(indices, torch.Tensor) else torch.tensor(indices)
+            return map_tensors(functools.partial(_rows_of, rows), self.tensors)
         indices = indices.tolist() if isinstance(indices, torch.Tensor) else indices
         if getattr(self.dataset, "__getitems__", None):
             return self.collate(self.dataset.__getitems__(indices))
@@ -89,6 +90,10 @@ class Source:
         if sampler is not None:
             sampler = torch_data.BatchSampler(sampler.sampler, batch_size, sampler.drop_last)
         return replace(self, batch_size=batch_size, sampler=sampler)
+
+
+def _rows_of(rows: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
 
 
 def _length(thing: Any) -> int | None:

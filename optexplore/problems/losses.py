@@ -64,8 +64,19 @@ def split_loss(given: Any, source: str = "loss_fn") -> tuple[Any, dict[str, Any]
 
 # %% ../../nbs/problems/losses.ipynb #c4bd0f8e
 def dtype_of(model: nn.Module) -> torch.dtype:
-    floats = (param.dtype for param in model.parameters() if param.is_floating_point())
-    return next(floats, torch.get_default_dtype())
+    """The dtype of a model's first real-valued parameter."""
+    return _first_dtype(model) or torch.get_default_dtype()
+
+
+def _first_dtype(module: nn.Module) -> torch.dtype | None:
+    """This runs at every step, and is several times quicker than `parameters()`."""
+    for param in module._parameters.values():
+        if param is not None and param.is_floating_point():
+            return param.dtype
+    for child in module._modules.values():
+        if child is not None and (dtype := _first_dtype(child)):
+            return dtype
+    return None
 
 
 def _narrowed(inputs: Any, dtype: torch.dtype) -> Any:
@@ -114,7 +125,8 @@ def by_criterion(criterion: Any, model: nn.Module, batch: Any, watch: bool = Tru
 def by_function(loss_fn: Any, model: nn.Module, batch: Any, watch: bool = True) -> Scored:
     """Score a batch of any shape by `loss_fn(model, batch)`."""
     half = dtype_of(model).itemsize < 4
-    with casting_inputs(model), LossCalls(half) if watch or half else nullcontext() as seen:
+    casting = casting_inputs(model) if half else nullcontext()
+    with casting, LossCalls(half) if watch or half else nullcontext() as seen:
         given = loss_fn(model, batch)
     scored = _scored(given, seen, batch_size_of(batch))
     if isinstance(given, Mapping) and "outputs" in given and "targets" in given:

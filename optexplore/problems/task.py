@@ -270,7 +270,7 @@ def score(task: Task, model: nn.Module, batch: Any, watch: bool = True) -> Score
 
 def needs_watching(task: Task) -> bool:
     """Whether training has to look at the loss's calls to learn its count."""
-    plain = task.criterion is F.cross_entropy and task.loss_fn is None
+    plain = task.criterion is F.cross_entropy and task.loss_fn is None and type(task) is Task
     return not (task.count_fn or (plain and task._every_label_counts))
 
 
