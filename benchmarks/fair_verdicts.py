@@ -1,8 +1,8 @@
 """How often `ox.compare` names a winner between an optimizer and its twin.
 
-The twin has every rate multiplied by a constant, so perfect tuning would make the two the same, and
-any winner is false. With the argument `momentum`, that is searched beside the rate, as in the arena.
-With `clear`, it runs contests whose answer is known instead.
+The twin has every rate multiplied by a constant, so perfect tuning would make the two the same,
+and any winner is false. With the argument `momentum`, that is searched beside the rate, as in the
+arena. With `clear`, it runs contests whose answer is known instead.
 """
 
 import itertools
