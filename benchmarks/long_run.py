@@ -6,8 +6,8 @@ import psutil
 from timing import header, in_turns, ratio, report
 
 import optexplore as ox
-from optexplore.dashboards.plot import encode
-from optexplore.live.session import Session
+from optexplore.dashboards.widgets.plot import encode
+from optexplore.worker.hosts.training import Session
 
 
 def session_at(step: int) -> Session:

@@ -15,12 +15,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .lanczos import length_of
 from .probe import Probe, uncompiled
-from ..engine.audits import graph_of
 from ..errors import OptexploreError
 from ..problems.batches import map_tensors, tensors_in
 from ..problems.models import copy_module, learnable
 from ..problems.randomness import reseed
 from ..progress import tick
+from ..runs.stepping.task_checks import graph_of
 
 # %% ../../nbs/analysis/hessians.ipynb #3b63d25a
 def _hand_written(loss: torch.Tensor) -> str | None:

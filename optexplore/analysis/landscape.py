@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_SIZE', 'FEW_POINTS', 'Landscape', 'Plane', 'sources_of', 'landscape']
 
-# %% ../../nbs/analysis/landscape.ipynb #f1544ac9
+# %% ../../nbs/analysis/landscape.ipynb #00164609
 import math
 import warnings
 from collections import deque
@@ -17,17 +17,18 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ..aliases import Floats
 from . import planes
 from .lanczos import length_of
 from .probe import POINT_FLOPS, Data, Probe, Source
-from .refine import Floats, refine
+from .refine import refine
 from .trails import Trail, follow
-from ..engine.run import Run
 from ..errors import OptexploreError, brief, pair, positive, whole
 from ..plots.landscapes import map_traces, solid
 from ..plots.style import PALETTE, Spec, axis, layout, text, to_figure
 from ..problems.models import learnable
 from ..progress import counting
+from ..runs.run import Run
 
 MAX_SIZE, FEW_POINTS = 513, 200
 

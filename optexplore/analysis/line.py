@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['Line', 'line']
 
-# %% ../../nbs/analysis/line.ipynb #7d40d166
+# %% ../../nbs/analysis/line.ipynb #2ddfb729
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
+from ..aliases import Floats
 from .probe import Data, Probe, Source, task_and_model
-from .refine import Floats
-from ..engine.model_state import tensors_of
 from ..errors import OptexploreError, brief, whole
 from ..plots.style import PALETTE, axis, layout, to_figure
 from ..progress import counting
+from ..runs.stepping.model_state import tensors_of
 
 # %% ../../nbs/analysis/line.ipynb #88371325
 @dataclass(frozen=True, eq=False)

@@ -18,13 +18,8 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..engine import audits
-from ..engine.feed import Feed
-from ..engine.frozen import Frozen
-from ..engine.run import Run
-from ..engine.trainer import shaped_model
 from ..errors import OptexploreError, brief, suggest, whole
-from ..problems import catalog
+from ..problems import task_catalog
 from ..problems.batches import batch_size_of
 from ..problems.counts import stop_watching
 from ..problems.losses import Scored, dtype_of
@@ -39,6 +34,11 @@ from optexplore.problems.task import (
     without_gradients,
 )
 from ..progress import tick
+from ..runs.run import Run
+from ..runs.stepping import task_checks
+from ..runs.stepping.feed import Feed
+from ..runs.stepping.frozen_weights import Frozen
+from ..runs.stepping.trainer import shaped_model
 
 Source = Run | Task | str
 Data = Literal["train", "valid"]
@@ -55,7 +55,7 @@ def task_of(source: Source) -> Task:
             "ox.Task(model, train).",
             "source",
         )
-    return catalog.task(source)
+    return task_catalog.task(source)
 
 
 @torch.inference_mode(False)
@@ -219,7 +219,7 @@ def _sample(probe: Probe, feed: Feed, samples: int) -> tuple[Feed, int]:
         parts = list(rows.tensor_split(list(range(size, len(rows) - (size > 1), size))))
         chosen, count = replace(source, sampler=parts), len(rows)
     if len(parts) > 1:
-        audits.check_count(probe.task, probe.model, feed)
+        task_checks.check_count(probe.task, probe.model, feed)
     return Feed(replace(chosen, workers={}), feed.device, feed.dtype, resident=False), count
 
 # %% ../../nbs/analysis/probe.ipynb #e2cd644d
@@ -243,7 +243,7 @@ def _weighed(probe: Probe, batches: list[Any]) -> tuple[list[Any], list[float]]:
     """The batches in which something counts, and each one's share."""
     with torch.enable_grad():
         if not probe.task.classifies:
-            audits.check_weights(probe.task, probe.model, probe.score(batches[0]).loss)
+            task_checks.check_weights(probe.task, probe.model, probe.score(batches[0]).loss)
 
     def count_of(batch: Any) -> tuple[float, bool]:
         if not needs_watching(probe.task):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NEARLY', 'USEFUL', 'fastai_suggestions', 'Tester', 'RangeTest', 'lr_find']
 
-# %% ../../nbs/analysis/range_test.ipynb #c54b9085
+# %% ../../nbs/analysis/range_test.ipynb #037a4a93
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..aliases import Floats
 from optexplore.analysis.probe import (
     Probe,
     Source,
@@ -22,12 +23,6 @@ from optexplore.analysis.probe import (
     task_and_model,
     uncompiled,
 )
-from .refine import Floats
-from ..engine.feed import Feed
-from ..engine.model_state import in_eval_mode
-from ..engine.run import MAX_ACCUMULATE, Run, check_precision
-from ..engine.timeline import within
-from ..engine.trainer import Setup, Trainer
 from ..errors import OptexploreError, brief, whole
 from ..optim import registry
 from ..optim.base import OptimizerConfig
@@ -37,6 +32,11 @@ from ..problems.models import resting_layers
 from ..problems.randomness import borrowed, derive, reseed
 from ..problems.task import Task, without_gradients
 from ..progress import counting, tick
+from ..runs.run import MAX_ACCUMULATE, Run, check_precision
+from ..runs.stepping.feed import Feed
+from ..runs.stepping.model_state import in_eval_mode
+from ..runs.stepping.trainer import Setup, Trainer
+from ..runs.timeline import within
 
 # %% ../../nbs/analysis/range_test.ipynb #2870c77c
 def _longest_fall(losses: Floats) -> tuple[int, int]:

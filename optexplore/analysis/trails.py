@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ..engine.run import Run
 from ..problems.models import learnable
 from ..progress import tick
+from ..runs.run import Run
 
 MOST_STOPS, TRAIL_BYTES = 40, 3 << 30
 

@@ -95,7 +95,7 @@ CHECKS: dict[str, Callable[[], str]] = {
 
 # %% ../../nbs/cli/doctor.ipynb #2f1cc0b9
 _DEVICES = """
-import torch, optexplore.live.session
+import torch, optexplore.worker.hosts.training
 cards = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
 found = [*cards, *["Apple MPS"] * torch.backends.mps.is_available()]
 build = "" if found or torch.version.cuda else " (this torch is built without CUDA)"

@@ -12,13 +12,13 @@ from typing import Any
 import ipywidgets as widgets
 
 from .arena import Arena
-from .cells import belongs_to_this_cell
-from .designer import ScheduleDesigner
-from .parts import close_all_of, keep_responsive
-from .playground import Playground
-from .training import LiveTraining
+from .live_training.board import LiveTraining
+from .race_playground.board import Playground
+from .schedule_designer.board import ScheduleDesigner
+from .widgets.cells import belongs_to_this_cell
+from .widgets.parts import close_all_of, keep_responsive
 from ..optim.base import OptimizerConfig
-from ..problems import catalog
+from ..problems import task_catalog
 from ..problems.task import Task
 
 # %% ../../nbs/dashboards/app.ipynb #8558558d
@@ -72,4 +72,4 @@ class App(widgets.Tab):
 
 def app(task: Task | str = "digits-mlp") -> App:
     """The dashboards in tabs, with `task` to train. Make it the last line of a cell."""
-    return App(catalog.task(task))
+    return App(task_catalog.task(task))

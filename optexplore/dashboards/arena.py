@@ -16,28 +16,28 @@ from typing import Annotated, Any
 import ipywidgets as widgets
 from pydantic import Field
 
-from ..analysis.comparison import Comparison
-from . import parts
-from .controls import ConfigPanel
-from .hosted import Hosted
-from .pages import write_page
-from .parts import Note, button, compact, dropdown
-from .plot import Plot
-from .training import Below
-from ..engine.script import task_code
-from ..engine.settings import knobs_of
+from ..configio.config_files import save_config
+from .live_training.board import Below
+from .widgets import parts
+from .widgets.controls import ConfigPanel
+from .widgets.hosted import Hosted
+from .widgets.pages import write_page
+from .widgets.parts import Note, button, compact, dropdown
+from .widgets.plot import Plot
 from ..errors import OptexploreError
-from ..integrations.config_files import save_config
-from ..live.tournament import Tournament, TournamentReport
 from ..optim import registry
 from ..optim.base import OptimizerConfig
 from ..optim.code import imports_for, to_code
 from ..optim.config import Config
 from ..optim.knobs import Knob, Length
 from ..plots.style import numbered
-from ..problems import catalog
+from ..problems import task_catalog
 from ..problems.task import Task
+from ..runs.files.script import task_code
 from ..storage import PathLike, unused_path
+from ..sweeps.comparing.comparison import Comparison
+from ..sweeps.settings import knobs_of
+from ..worker.hosts.arena import Tournament, TournamentReport
 
 # %% ../../nbs/dashboards/arena.ipynb #d0dd952c
 SEARCHES: dict[str, dict[str, Any]] = {
@@ -91,7 +91,7 @@ class Arena(Hosted):
         device: Any = "auto",
         **budget: Any,
     ) -> None:
-        task, first = catalog.task(task), Budget(**budget)
+        task, first = task_catalog.task(task), Budget(**budget)
         if task.valid is None:
             raise OptexploreError(
                 "The arena needs validation data: ox.Task(..., valid=...).", "valid"

@@ -15,19 +15,19 @@ from pydantic import Field
 
 from ..analysis.landscape import MAX_SIZE, Landscape, sources_of
 from ..analysis.probe import Source, task_of
-from . import parts
-from .controls import ConfigPanel
-from .hosted import Hosted
-from .parts import Note, button, dropdown
-from .plot import Plot
-from ..engine.run import Run
+from .widgets import parts
+from .widgets.controls import ConfigPanel
+from .widgets.hosted import Hosted
+from .widgets.parts import Note, button, dropdown
+from .widgets.plot import Plot
 from ..errors import OptexploreError, suggest
-from ..live.survey import Cut, Survey, SurveyReport, has_path
 from ..optim.config import Config
 from ..optim.knobs import Count, Knob, Length, Positive
 from ..plots.curves import curve, stacked
 from ..plots.landscapes import map_traces, solid
 from ..plots.style import axis, layout
+from ..runs.run import Run
+from ..worker.hosts.explorer import Cut, Survey, SurveyReport, has_path
 
 # %% ../../nbs/dashboards/explorer.ipynb #6fc9c772
 class Looking(Config):

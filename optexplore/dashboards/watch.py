@@ -14,15 +14,12 @@ from typing import Any
 
 import torch
 
-from . import parts
-from .cells import belongs_to_this_cell
-from .controls import ConfigPanel
-from .parts import Dashboard, Note
-from .plot import Plot
-from ..engine.history import History
-from ..engine.timeline import Edit
+from .widgets import parts
+from .widgets.cells import belongs_to_this_cell
+from .widgets.controls import ConfigPanel
+from .widgets.parts import Dashboard, Note
+from .widgets.plot import Plot
 from ..errors import OptexploreError, brief
-from ..live.report import columns_of, marks_of
 from ..optim import clipping
 from ..optim.outside import config_class
 from ..optim.schedules.base import Clock
@@ -30,6 +27,9 @@ from ..optim.steering import Steering, steer
 from ..optim.wrapper import Optimizer
 from ..plots.style import colour
 from ..plots.training import training_layout, training_traces
+from ..runs.history import History
+from ..runs.timeline import Edit
+from ..worker.hosts.report import columns_of, marks_of
 
 BUSY_NOTE = (
     "Sliders cannot reach a running cell in this front end. In JupyterLab's Settings Editor, under "

@@ -30,7 +30,7 @@ def to_code(value: Any) -> str:
         f"{field}={to_code(changed[field])}" for field in value.to_dict() if field in changed
     ]
     ours = cls.__module__.startswith(("optexplore.optim.rules", "optexplore.optim.schedules"))
-    if ours and "." not in cls.name and cls.__name__ in optexplore.__all__:
+    if ours and "." not in cls.name and cls.__name__ in dir(optexplore):
         return f"ox.{cls.__name__}({', '.join(options)})"
     name = class_path(value.source) if isinstance(value, Outside) else repr(value.name)
     maker = "schedule" if isinstance(value, Schedule) else "optimizer"

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['map_traces', 'solid']
 
-# %% ../../nbs/plots/landscapes.ipynb #c1d012b0
+# %% ../../nbs/plots/landscapes.ipynb #fafc2529
 from typing import Any
 
 import numpy as np
 
-from .contours import Floats, contour, relief
+from ..aliases import Floats
+from .contours import contour, relief
 from .style import PALETTE, Spec, layout, text
 
 # %% ../../nbs/plots/landscapes.ipynb #e57f143d

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['loss_curves', 'arrows']
 
-# %% ../../nbs/plots/races.ipynb #5ef9802a
+# %% ../../nbs/plots/races.ipynb #2065084b
 import math
 
 import numpy as np
 
-from .contours import Floats
+from ..aliases import Floats
 from .style import Spec, axis, layout
 
 # %% ../../nbs/plots/races.ipynb #5071f1bf

@@ -68,7 +68,7 @@ def workers(server):
     found = []
     for process in server.children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            found += [process] * ("optexplore.live.server" in " ".join(process.cmdline()))
+            found += [process] * ("optexplore.worker.server" in " ".join(process.cmdline()))
     return found
 
 

@@ -1,0 +1,55 @@
+"""The public interface, and the doctor."""
+
+import inspect
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from browser.lab import COMMAND
+
+import optexplore as ox
+
+
+@pytest.mark.parametrize("name", ox.__all__)
+def test_every_public_name_and_method_has_a_docstring(name):
+    thing = getattr(ox, name)
+    assert len(thing.__doc__ or "") > 25
+    for member, value in vars(thing).items() if inspect.isclass(thing) else ():
+        if not member.startswith(("_", "model_")) and (
+            inspect.isfunction(value) or isinstance(value, property)
+        ):
+            assert inspect.getdoc(getattr(thing, member)), member
+
+
+def test_importing_loads_nothing_else():
+    code = "import sys; old = set(sys.modules); import optexplore; print(*set(sys.modules) - old)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
+    assert packages == {"optexplore", "lazy_loader"}
+    assert {name for name in loaded if name.startswith("optexplore.")} == {"optexplore.moved"}
+
+
+def test_the_doctor_finds_a_disabled_extension_and_a_foreign_kernel(tmp_path):
+    def doctor():
+        env = {
+            "JUPYTER_CONFIG_DIR": str(tmp_path),
+            "JUPYTER_PATH": str(tmp_path),
+            "PATH": str(COMMAND[0].parent),
+        }
+        return subprocess.run(
+            [COMMAND[0], "doctor"], env=os.environ | env, capture_output=True, text=True
+        )
+
+    healthy = doctor()
+    assert healthy.returncode == 0 and "CPU with" in healthy.stdout, healthy.stdout
+    for name, content in {
+        "labconfig/page_config.json": {"disabledExtensions": {"anywidget": True}},
+        "kernels/python3/kernel.json": {"argv": ["/elsewhere/python"], "display_name": "Other"},
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(json.dumps(content))
+    sick = doctor()
+    assert sick.returncode == 1 and sick.stdout.count("PROBLEM") == 2
+    assert "labextension enable anywidget" in sick.stdout and "/elsewhere/python" in sick.stdout

@@ -1,0 +1,256 @@
+"""Stores and saved runs: noticing another task, refusing damage, and opening older files."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import warnings
+import zipfile
+
+import pytest
+import torch
+import tqdm.auto
+from browser.lab import wait_for
+from helpers import DATA, refuses, weights
+from real_tasks import X, Y, classifier, flat, macro_f1, once_wrong, run_of
+from tasks import awkward_task
+from torch import nn
+
+import optexplore as ox
+from optexplore.progress import listening
+from optexplore.storage import atomic_write
+from runs.test_run_files import rewritten
+
+RATES = {"lr": [0.01, 0.1, 0.3]}
+OLD = DATA / "saved/corrected-v1"
+
+
+def my_optimizer(memory=0.9):
+    class Mine(ox.OptimizerConfig):
+        def rule(xp, h, t, w, g, mean=0.0):
+            mean = memory * mean + g
+            return w - h.lr * mean, {"mean": mean}
+
+    return Mine(lr=0.1)
+
+
+def task_with(dropout=0.1, frozen=False, metric=macro_f1, criterion=None):
+    model = classifier(dropout)
+    model[0].requires_grad_(not frozen)
+    return ox.Task(model, (X, Y), (X, Y), 8, criterion, metrics={"f1": metric})
+
+
+EDITS = {
+    "dropout": ({"dropout": 0.2}, 0.9),
+    "frozen": ({"frozen": True}, 0.9),
+    "metric": ({"metric": lambda out, y: macro_f1(out, y) ** 2}, 0.9),
+    "loss": ({"criterion": nn.CrossEntropyLoss(label_smoothing=1e-4)}, 0.9),
+    "rule": ({}, 0.91),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_is_noticed_by_a_store_and_by_a_saved_run(name, tmp_path):
+    def sweep(edit, memory, grid=RATES):
+        return ox.sweep(
+            task_with(**edit), my_optimizer(memory), grid, 8, store=tmp_path / "s", device="cpu"
+        )
+
+    def load(edit, memory):
+        return ox.Run.load(tmp_path / "run", task_with(**edit), my_optimizer(memory), "cpu")
+
+    with warnings.catch_warnings(action="error"):
+        sweep({}, 0.9).run().advance().save(tmp_path / "run")
+        assert len(sweep({}, 0.9, {"lr": [0.1, 0.2]}).table) == 2 and load({}, 0.9).exact
+    for grid in (RATES, {"lr": [0.01]}):
+        with refuses("made for another sweep"):
+            sweep(*EDITS[name], grid)
+    with pytest.warns(
+        match="cannot be compared" if name == "metric" else "saved with another loss"
+    ):
+        assert load(*EDITS[name]).exact == (name == "metric")
+
+
+def test_a_resumed_dashboard_shows_that_its_task_has_changed(dashboard, tmp_path):
+    ox.Run(task_with(), "sgd", 9, device="cpu").advance(5).save(tmp_path / "branch-001.oxrun")
+    live = dashboard(task_with(dropout=0.5), "sgd", start=False, device="cpu")
+    live.resume(tmp_path)
+    wait_for(lambda: "saved with another loss" in live.warnings.value)
+
+
+def test_sweeps_that_overlap_in_time_keep_all_their_trials(tmp_path):
+    def sweep(*rates):
+        return ox.sweep("spirals", "adam", {"lr": rates}, 5, store=tmp_path, device="cpu")
+
+    others = iter([lambda: sweep(0.01, 0.04, 0.05)])
+    with listening(lambda _: next(others, bool)()):  # it runs whole during the first one's step
+        sweep(0.01, 0.02, 0.03)
+    with listening((ticks := []).append):
+        sweep(0.01, 0.02, 0.03, 0.04, 0.05)
+    assert not ticks
+
+
+def test_a_trial_that_ran_out_of_memory_is_tried_again(tmp_path):
+    def criterion(outputs, targets):
+        if crowded and outputs.requires_grad:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return nn.functional.cross_entropy(outputs, targets)
+
+    for crowded, status in ((True, "failed"), (False, "finished")):
+        table = ox.sweep(task_with(criterion=criterion), "sgd", RATES, 4, store=tmp_path).table
+        assert set(table.status) == {status}, crowded
+
+
+def test_an_adaptive_cluster_with_no_workers_yet():
+    from distributed import Client, LocalCluster
+
+    options = {
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+        "worker_dashboard_address": "127.0.0.1:0",
+    }
+    with (
+        LocalCluster(n_workers=0, threads_per_worker=1, **options) as cluster,
+        Client(cluster) as client,
+    ):
+        cluster.adapt(minimum=0, maximum=1, interval="100ms")
+        table = ox.sweep("spirals", "adam", RATES, 3, executor=client, device="cpu").table
+    assert table.equals(ox.sweep("spirals", "adam", RATES, 3, device="cpu").table)
+
+
+def test_every_missing_or_impossible_field_of_a_run_is_damage(tmp_path):
+    path, task = tmp_path / "run", task_with()
+    ox.Run(task, "adam", 5, device="cpu").advance(2).set(lr=0.1).advance(2).save(path)
+    record = json.loads(zipfile.ZipFile(path).read("run.json"))
+    (edit,) = record["edits"]
+    without = [
+        {part: {k: v for k, v in record[part].items() if k != key}}
+        for part, keys in {
+            "task": ["name", "data"],
+            "setup": record["setup"],
+            "config": ["name"],
+        }.items()
+        for key in keys
+    ]
+    impossible = [
+        *({"ends": ends} for ends in ([], [3], [5, 4])),
+        *({"applied": count} for count in (-1, 0, 2)),
+        *({"edits": [bad]} for bad in ({}, {**edit, "step": -1}, {**edit, "changes": {"lr": -1}})),
+        *({"setup": {**record["setup"], key: -1}} for key in ("seed", "accumulate", "precision")),
+        *({"optimizer": state} for state in (None, {"dict": []}, {"tensor": "absent"})),
+        *({"step": 20}, {"diverged_at": 1}, {"shapes": {"0.weight": [1]}}, {"extra": [1, 2]}),
+    ]
+    for change in without + impossible:
+        with refuses("is damaged"):
+            ox.Run.load(rewritten(path, **change), task)
+
+
+def test_a_stores_missing_or_impossible_fields(tmp_path):
+    def sweep():
+        return ox.sweep(task_with(), "sgd", RATES, 4, store=tmp_path, device="cpu").table
+
+    table = sweep()
+    for change in ({"curves": {}}, {"curves": {"loss": [], "f1": []}}, {"status": "lost"}):
+        file = max(tmp_path.glob("trials-*"), key=lambda file: file.stat().st_mtime_ns)
+        file.write_text(
+            json.dumps({k: v | change for k, v in json.loads(file.read_text()).items()})
+        )
+        with pytest.warns(match="is damaged"):
+            assert sweep().equals(table)
+        file.unlink()
+    label = json.loads((tmp_path / "sweep.json").read_text())
+    for change in ({"made_for": {}}, {"version": 0}, {"format": "other"}):
+        (tmp_path / "sweep.json").write_text(json.dumps(label | change))
+        with refuses("is damaged"):
+            sweep()
+
+
+@pytest.mark.filterwarnings("ignore:.*bit for bit")
+@pytest.mark.parametrize("name", once_wrong())
+def test_an_old_run_that_was_wrong_opens_and_says_so(name):
+    task, _ = once_wrong()[name]
+    with pytest.warns(match="corrects|did not treat the tied"):
+        run = ox.Run.load(OLD / f"{name}.oxrun", task, device="cpu")
+    assert (run.step, len(run.history)) == (6, 6)
+    before = flat(run.model)
+    assert run.extend(2).advance().status == "finished" and not torch.equal(flat(run.model), before)
+
+
+@pytest.mark.filterwarnings("error:.*(not exact|compared)", "ignore:.*bit for bit")
+def test_a_seed_means_what_it_did():
+    run = ox.Run.load(DATA / "saved/awkward-v1.oxrun", awkward_task(), device="cpu")
+    again = run.fork(at=0).advance()
+    assert again.history.loss.tolist() == pytest.approx(run.history.loss.tolist(), rel=1e-3)
+
+
+def test_an_old_store_that_was_wrong_is_run_again_and_kept(tmp_path):
+    store = shutil.copytree(OLD / "metric-store", tmp_path / "store")
+    arguments = once_wrong()["metric"][0], "sgd", RATES, 6
+    with pytest.warns(match="corrects a wrong result"):
+        table = ox.sweep(*arguments, store=store, device="cpu").table
+    assert table.equals(ox.sweep(*arguments, device="cpu").table)
+    assert list(store.glob("superseded/trials-*"))
+
+
+@pytest.mark.filterwarnings("error:.*(not exact|repeat)", "ignore:.*bit for bit")
+def test_the_samples_of_version_2_open(tmp_path):
+    task = task_with(frozen=True)
+    run = ox.Run.load(DATA / "saved/run-v2.oxrun", task, device="cpu")
+    torch.testing.assert_close(weights(run.model), weights(run_of(task, 6).model))
+    opt = run.config.build(task.make_model(0))
+    opt.load_state_dict(torch.load(DATA / "saved/optimizer-v2.pt", weights_only=True))
+    assert opt.steps_taken == 6
+    store = shutil.copytree(DATA / "saved/sweep-v2", tmp_path / "store")
+    ox.sweep(task, "sgd", RATES, 6, store=store, device="cpu")
+    assert len(list(store.glob("trials-*"))) == 1
+
+
+def test_a_killed_writers_draft_is_cleared_and_a_living_ones_is_not(tmp_path):
+    code = "import os, sys\nfrom optexplore.storage import atomic_write\n"
+    code += "with atomic_write(sys.argv[1]): os._exit(9)"
+    subprocess.run([sys.executable, "-c", code, tmp_path / "killed"])
+    assert len(list(tmp_path.glob(".*.part"))) == 1
+    with atomic_write(tmp_path / "slow") as file:
+        with atomic_write(tmp_path / "quick"):
+            pass
+        file.write(b"whole")
+    assert sorted(os.listdir(tmp_path)) == ["quick", "slow"]
+
+
+def test_tqdm_disable_is_honoured(monkeypatch, capsys):
+    real = tqdm.auto.tqdm
+    monkeypatch.setattr(tqdm.auto, "tqdm", lambda **options: real(**options | {"delay": 0}))
+
+    def printed():
+        run = run_of(task_with(), 3)
+        ox.sweep("spirals", steps=1), ox.landscape(run, size=3), ox.lr_find(run, steps=20)
+        return capsys.readouterr().err
+
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
+    shown = printed()
+    assert all(label in shown for label in ("steps", "Sweep", "Landscape", "Finding a rate"))
+    monkeypatch.setenv("TQDM_DISABLE", "1")
+    assert not printed()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: run_of(ox.task("spirals"), 1, lr=1e39), "too large for the weights"),
+        (
+            lambda: ox.Run("spirals", ox.SGD(weight_decay=1e39)).advance(),
+            "too large for the weights",
+        ),
+        (lambda: ox.landscape("spirals", span=1e300), "span=1e.300"),
+        (lambda: ox.landscape("spirals", centre=(1e300, 0)), "limit"),
+        (lambda: ox.task("spirals", batch_size=10**20), "batch_size=.* over the limit"),
+        (lambda: ox.sweep("spirals", grid={"batch_size": [10**20]}), "over the limit"),
+        (lambda: ox.Run("spirals", accumulate=10**20), "over the limit"),
+        (lambda: ox.sharpness("spirals", samples=10**5000), "over the limit"),
+        (lambda: ox.lr_find("spirals", highest=1e300), "highest"),
+    ],
+)
+def test_huge_numbers_are_named(call, message):
+    with refuses(message):
+        call()

@@ -1,0 +1,131 @@
+import csv
+
+import numpy as np
+import pytest
+from browser.lab import wait_for
+from helpers import refuses
+from hypothesis import given, strategies as st
+from scipy import stats
+
+import optexplore as ox
+from optexplore.sweeps.comparing import tuning
+from optexplore.sweeps.comparing.verdicts import judge
+
+SMALL = {"trials": 8, "steps": 60, "seeds": 4, "device": "cpu"}
+
+
+def test_an_optimizer_ties_with_itself():
+    result = ox.compare("spirals", ["adam", ox.Adam(lr=1e-6)], **SMALL)
+    assert result.winner is None and "tie between Adam 1 and Adam 2" in result.verdict
+
+
+@pytest.mark.filterwarnings("ignore:.*edge")
+def test_a_crippled_one_loses_and_the_table_is_true(tmp_path):
+    racers = {"=crippled": ox.Adam(eps=1e6), "<b>": ox.Adam()}
+    result = ox.compare("digits-mlp", racers, target=0.5, **SMALL)
+    assert result.winner == "<b>" and "<b>" not in result._repr_html_().partition("<table")[2]
+    row = result.table.loc["<b>"]
+    runs = [
+        ox.Run("digits-mlp", result.configs["<b>"], 60, seed, "cpu", eval_every=3).advance()
+        for seed in (1, 2, 3, 4)
+    ]
+    losses = [run.evaluate()["loss"] for run in runs]
+    bounds = stats.t.interval(0.95, 3, np.mean(losses), stats.sem(losses))
+    assert (row.valid_loss, row.low, row.high) == pytest.approx(
+        (np.mean(losses), *bounds), rel=1e-4
+    )
+    assert row.steps_to_target == np.median(
+        [(r.history.valid_loss <= 0.5).idxmax() + 1 for r in runs]
+    )
+    weights = sum(param.nbytes for param in runs[0].model.parameters())
+    assert row.memory_mb == pytest.approx(2 * weights / 2**20, rel=0.01)
+    assert row.seconds_to_target > 0 and 0 < row.good_lr_decades < 3
+    assert np.isnan(result.table.steps_to_target["=crippled"])
+    result.to_csv(tmp_path / "table.csv")
+    with (tmp_path / "table.csv").open(encoding="utf-8-sig") as file:
+        assert [line["optimizer"] for line in csv.DictReader(file)] == ["<b>", "'=crippled"]
+    assert result.plot().data and result.plot("rates").data and result.plot("parallel").data
+
+
+def test_a_best_value_at_the_edge_warns_and_accuracy_is_maximized():
+    with pytest.warns(match="best lr, .* edge"):
+        result = ox.compare(
+            "digits-mlp", ["sgd", "adam"], search={"lr": (1e-5, 2e-3)}, metric="accuracy", **SMALL
+        )
+    assert result.winner == result.table.index[0] == "Adam"
+
+
+@given(st.integers(0, 10**6), st.integers(2, 8), st.floats(0, 3))
+def test_the_verdict_is_a_paired_t_test(seed, seeds, gap):
+    luck, noise = np.random.default_rng(seed).standard_normal((2, seeds))
+    a, b = 10 * luck, 10 * luck + gap + noise
+    winner, sentence = judge({"a": a, "b": b}, "loss", 1)
+    assert (winner is None) == (stats.ttest_rel(a, b).pvalue >= 0.05) == ("tie" in sentence)
+    assert winner in (None, "a" if a.mean() < b.mean() else "b")
+
+
+def test_refusals():
+    for bad, message in (
+        ({"seeds": 1}, "at least 2"),
+        ({"metric": "acc"}, "no metric"),
+        ({"search": ["lrr"]}, "mean 'lr'"),
+        ({"trials": 10**5}, "limit"),
+    ):
+        with refuses(message):
+            ox.compare("spirals", ["sgd", "adam"], **bad)
+    with refuses("two optimizers"):
+        ox.compare("spirals", ["sgd"])
+
+
+@pytest.mark.filterwarnings("ignore:.*edge")
+def test_the_arena_cancels_resumes_and_equals_its_code(tmp_path):
+    arena = ox.Arena("spirals", ["sgd", "adam", "lion"], **SMALL)
+    try:
+        wait_for(
+            lambda: arena.report and arena.report.comparison and arena.result.entries[0].tuning
+        )
+        arena.cancel()
+        wait_for(lambda: arena.start_button.description == "Resume")
+        stored = {file: file.stat().st_mtime_ns for file in arena.folder.rglob("trials-*")}
+        arena.start_button.click()
+        wait_for(lambda: arena.result.done)
+        assert stored and all(file.stat().st_mtime_ns == when for file, when in stored.items())
+        exec(arena.code(), scope := {})
+        assert scope["result"].table.valid_loss.equals(arena.result.table.valid_loss)
+        arena.save_config(tmp_path / "best.yaml")
+        assert (
+            ox.load_config(tmp_path / "best.yaml")
+            == arena.result.configs[arena.result.table.index[0]]
+        )
+    finally:
+        arena.close()
+    assert not arena.folder.exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*edge")
+@pytest.mark.parametrize(("trials", "multiplier"), [(3, 10), (6, 3), (8, 3), (8, 0.3), (8, 1e-3)])
+def test_a_twin_at_another_scale_of_rate_does_not_lose(trials, multiplier):
+    twin = ox.SGD(groups=[ox.Group("*", lr_mult=multiplier)])
+    result = ox.compare("digits-mlp", ["sgd", twin], **SMALL | {"trials": trials})
+    assert result.winner is None and "tie" in result.verdict
+    assert [len(entry.tuning) for entry in result.entries] == [trials] * 2
+    if trials == 3 or multiplier == 1e-3:
+        assert "more trials are needed" in result.verdict
+
+
+def test_six_trials_find_nearly_the_best_rate():
+    result = ox.compare("digits-mlp", ["sgd", "adam"], 6, 100, 2, metric="accuracy", device="cpu")
+    swept = ox.sweep("digits-mlp", "sgd", {"lr": np.logspace(-2, 1, 13)}, 100, device="cpu").table
+    assert result.table.valid_accuracy["SGD"] > swept.valid_accuracy.max() - 0.03
+
+
+@given(st.floats(0.05, 0.95), st.floats(1, 30), st.integers(6, 20))
+def test_the_search_closes_in_on_the_floor_of_any_valley(floor, cliff, trials):
+    def valley(places):
+        return np.where(places < floor, floor - places, cliff * (places - floor))
+
+    wide = tuning.first_share(trials)
+    places = (np.arange(wide) + 0.5) / wide
+    while len(places) < trials:
+        places = np.r_[places, tuning.next_places(places, valley(places), 1)]
+    assert len(set(places)) == trials and valley(places).min() < 0.6 / trials
