@@ -26,12 +26,12 @@ for _ in range(5):
     first, started = run.step, time.perf_counter()
     run.advance(progress=False, until=lambda: time.perf_counter() > started + 8)
     rates["headless"].append((run.step - first) / (time.perf_counter() - started))
-    first, started = live.worker.call("report").result().step, time.perf_counter()
+    first, started = live.worker.call(Session.report).result().step, time.perf_counter()
     live.start()
     time.sleep(8)
-    live.worker.call("play", False).result()
+    live.worker.call(Session.play, False).result()
     taken = time.perf_counter() - started
-    rates["live"].append((live.worker.call("report").result().step - first) / taken)
+    rates["live"].append((live.worker.call(Session.report).result().step - first) / taken)
     time.sleep(1)
 json.dump(rates, open("rates.json", "w"))
 """

@@ -7,6 +7,7 @@ from browser.lab import wait_for
 from torch import nn
 
 import optexplore as ox
+from optexplore.worker.hosts.training import Session
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -66,11 +67,11 @@ def one_weight():
 
 def settle(live):
     """Wait until the dashboard shows the worker paused."""
-    wait_for(lambda: not live.worker.call("report").result().running)
-    live.worker.call("play", False).result()
-    latest = live.worker.call("report").result()
+    wait_for(lambda: not live.worker.call(Session.report).result().running)
+    live.worker.call(Session.play, False).result()
+    latest = live.worker.call(Session.report).result()
     wait_for(
         lambda: live.report and (live.report.epoch, live.report.step) == (latest.epoch, latest.step)
     )
-    live.worker.call("script").result()
+    live.worker.call(Session.script).result()
     return latest

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['Line', 'line']
 
-# %% ../../nbs/analysis/line.ipynb #2ddfb729
+# %% ../../nbs/analysis/line.ipynb #8a3b1f16
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 
 from ..aliases import Floats
-from .probe import Data, Probe, Source, task_and_model
+from .probe import Data, Probe
+from .subjects import Source, task_and_model
 from ..errors import OptexploreError, brief, whole
-from ..plots.style import PALETTE, axis, layout, to_figure
+from ..plots.style import PALETTE, Figure, axis, layout, to_figure
 from ..progress import counting
 from ..runs.stepping.model_state import tensors_of
 
@@ -32,7 +33,7 @@ class Line:
         """The most that the loss exceeds the straight line between its ends."""
         return float((self.loss - ((1 - self.t) * self.loss[0] + self.t * self.loss[-1])).max())
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         """The loss along the line, as a plotly figure."""
         trace = {"x": self.t, "y": self.loss, "name": "loss", "line": {"color": PALETTE[0]}}
         return to_figure([trace], layout(xaxis=axis("from a to b"), yaxis=axis("loss")))

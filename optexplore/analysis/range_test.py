@@ -5,38 +5,37 @@
 # %% auto #0
 __all__ = ['NEARLY', 'USEFUL', 'fastai_suggestions', 'Tester', 'RangeTest', 'lr_find']
 
-# %% ../../nbs/analysis/range_test.ipynb #037a4a93
+# %% ../../nbs/analysis/range_test.ipynb #bcc01d18
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..aliases import Floats
-from optexplore.analysis.probe import (
-    Probe,
-    Source,
-    example_cost,
-    task_and_model,
-    uncompiled,
-)
+from ..aliases import Floats, Numbers
+from .probe import Probe, example_cost, uncompiled
+from .subjects import Source, task_and_model, trainer_of
 from ..errors import OptexploreError, brief, whole
 from ..optim import registry
 from ..optim.base import OptimizerConfig
-from ..plots.style import PALETTE, Spec, axis, layout, to_figure
+from ..optim.registry import OptimizerLike
+from ..plots.style import PALETTE, Drawing, Figure, Spec, axis, layout, to_figure
 from ..problems.losses import dtype_of
 from ..problems.models import resting_layers
 from ..problems.randomness import borrowed, derive, reseed
 from ..problems.task import Task, without_gradients
 from ..progress import counting, tick
-from ..runs.run import MAX_ACCUMULATE, Run, check_precision
 from ..runs.stepping.feed import Feed
+from ..runs.stepping.loop import Observer, has_exploded, train
 from ..runs.stepping.model_state import in_eval_mode
-from ..runs.stepping.trainer import Setup, Trainer
-from ..runs.timeline import within
+from optexplore.runs.stepping.trainer import (
+    MAX_ACCUMULATE,
+    Precision,
+    Setup,
+    Trainer,
+    check_precision,
+)
 
 # %% ../../nbs/analysis/range_test.ipynb #2870c77c
 def _longest_fall(losses: Floats) -> tuple[int, int]:
@@ -77,16 +76,6 @@ def _sample_loss(probe: Probe, trainer: Trainer) -> float:
         return without_gradients(probe.task, measure)
 
 
-@contextmanager
-def _unless_exploded(trainer: Trainer) -> Iterator[None]:
-    """Some losses raise, where most give NaN, once the weights explode. That ends the curve."""
-    try:
-        yield
-    except Exception:
-        if within(trainer, 1e12):
-            raise
-
-
 @dataclass(frozen=True)
 class Tester:
     """Trains copies of one model at given rates."""
@@ -102,29 +91,35 @@ class Tester:
     def curve(self, rates: Floats, seed: int, every: int = 1) -> Floats:
         """The sample's loss after every so many steps. It is NaN from where it blows up."""
         probe, setup = self.probe, replace(self.setup, seed=seed)
-        trainer = Trainer(
-            probe.task, probe.frozen.copy(self.model), setup, probe.device, self.resting
-        )
+        model = probe.frozen.copy(self.model)
+        trainer = Trainer(probe.task, model, setup, probe.device, self.resting)
         trainer.frozen = probe.frozen
         trainer.use(self.config, 0)
         for edit in self.edits:
             trainer.opt.set(edit["group"], **edit["changes"])
-        trainer.train_mode()
         losses = np.full(len(rates) // every, np.nan)
-        with trainer.isolated(), torch.enable_grad(), _unless_exploded(trainer):
-            first = _sample_loss(self.probe, trainer)
-            for step, rate in enumerate(rates.tolist()):
-                tick()
-                if not step or rate != rates[step - 1]:
-                    trainer.opt.set(lr=rate)
-                with uncompiled():
-                    trainer.step(step)
-                if (step + 1) % every == 0:
-                    loss = _sample_loss(self.probe, trainer)
-                    if not loss <= first + max(abs(first), 0.01):
-                        break
-                    losses[step // every] = loss
-        trainer.train_feed.rest()
+
+        def take(step: int) -> Numbers:
+            tick()
+            if not step or rates[step] != rates[step - 1]:
+                trainer.opt.set(lr=float(rates[step]))
+            with uncompiled():
+                return trainer.step(step)
+
+        def blown_up(step: int, numbers: Numbers) -> bool:
+            if (step + 1) % every:
+                return False
+            loss = _sample_loss(probe, trainer)
+            losses[step // every] = loss if loss <= first + max(abs(first), 0.01) else np.nan
+            return bool(np.isnan(losses[step // every]))
+
+        try:
+            with trainer.isolated():
+                first = _sample_loss(probe, trainer)
+            train(trainer, range(len(rates)), Observer(blown_up), take=take)
+        except Exception:
+            if not has_exploded(trainer):
+                raise
         return losses
 
 # %% ../../nbs/analysis/range_test.ipynb #ce062e95
@@ -139,13 +134,13 @@ class RangeTest:
     losses: Floats  # a row per seed
     fastai: dict[str, float]
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         """The curves, the range and the marks, as a plotly figure."""
         return to_figure(*self.figure())
 
-    def figure(self) -> tuple[list[Spec], Spec]:
+    def figure(self) -> Drawing:
         style = {"mode": "lines", "line": {"color": PALETTE[0], "width": 1.5}}
-        data: list[Any] = [
+        data: list[Spec] = [
             {"x": self.rates, "y": y, "name": f"seed {i}", **style}
             for i, y in enumerate(self.losses)
         ]
@@ -156,19 +151,9 @@ class RangeTest:
             data.append(
                 {"x": [rate], "y": [height], "name": name, "mode": "markers", "marker": marker}
             )
-        band = {
-            "type": "rect",
-            "yref": "paper",
-            "y0": 0,
-            "y1": 1,
-            "opacity": 0.15,
-            "line": {"width": 0},
-        }
-        shapes = (
-            [{**band, "x0": self.range[0], "x1": self.range[1], "fillcolor": PALETTE[1]}]
-            if self.range
-            else []
-        )
+        band = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "line": {"width": 0}}
+        band |= {"fillcolor": PALETTE[1], "opacity": 0.15}
+        shapes = [band | {"x0": self.range[0], "x1": self.range[1]}] if self.range else []
         axes = {"xaxis": axis("learning rate", type="log"), "yaxis": axis("loss")}
         return data, layout(**axes, shapes=shapes)
 
@@ -209,7 +194,9 @@ def _try_rates(tester: Tester, top: float, first: float, steps: int) -> dict[flo
     return falls
 
 
-def _suggest(tester: Tester, rates: Floats, losses: Floats) -> tuple[Any, Any, str]:
+def _suggest(
+    tester: Tester, rates: Floats, losses: Floats
+) -> tuple[float | None, tuple[float, float] | None, str]:
     """The suggestion, the range, and the reason if there are none."""
     if reason := _objection(rates, losses, tester.least):
         return None, None, reason
@@ -217,11 +204,8 @@ def _suggest(tester: Tester, rates: Floats, losses: Floats) -> tuple[Any, Any, s
     falls = _try_rates(tester, top, first, len(rates))
     best = max(falls.values())
     if best <= tester.least * abs(first):
-        return (
-            None,
-            None,
-            f"No steady rate lowers the loss by {tester.least:.0%}. It may be trained already.",
-        )
+        reason = f"No steady rate lowers the loss by {tester.least:.0%}. It may be trained already."
+        return None, None, reason
     useful = [rate for rate, fall in falls.items() if fall >= USEFUL * best]
     suggestion = min(rate for rate, fall in falls.items() if fall >= NEARLY * best)
     return suggestion, (min(useful) / 1.4, max(useful) * 1.4), ""
@@ -236,7 +220,7 @@ def _is_slow(task: Task, model: torch.nn.Module, accumulate: int) -> bool:
 
 def lr_find(
     source: Source,
-    config: OptimizerConfig | str | None = None,
+    config: OptimizerLike | None = None,
     *,
     seeds: int | None = None,
     steps: int | None = None,
@@ -244,7 +228,7 @@ def lr_find(
     highest: float = 100.0,
     samples: int | None = None,
     accumulate: int | None = None,
-    precision: str | None = None,
+    precision: Precision | None = None,
     progress: bool = True,
 ) -> RangeTest:
     """Run the range test on a copy of a model, from `lowest` to `highest` in `steps` steps.
@@ -254,10 +238,10 @@ def lr_find(
     `samples` examples. The defaults are 3 seeds, 100 steps from 1e-7, and 256 examples; or for a
     large model on a CPU, 1 seed, 30 steps from 1e-6, and 16 examples.
     """
-    run = source if isinstance(source, Run) else None
-    edits = run.optimizer.edits if run and config is None else []
-    config = registry.optimizer(config or (run.config if run else "adamw"))
-    setup = run.setup if run else Setup(0, 1, 1, "fp32", False, 1, 0)
+    trainer = trainer_of(source)
+    edits = trainer.opt.edits if trainer and config is None else []
+    config = registry.optimizer(config or (trainer.opt.config if trainer else "adamw"))
+    setup = trainer.setup if trainer else Setup(seed=0, planned_steps=1)
     if accumulate is not None:
         setup = replace(setup, accumulate=whole("accumulate", accumulate, 1, MAX_ACCUMULATE))
     setup = replace(setup, precision=check_precision(precision or setup.precision))
@@ -281,7 +265,7 @@ def lr_find(
         reason = f"{type(config).__name__} has no rate that can change during a run."
         return RangeTest(None, None, reason, rates, np.full((1, len(rates)), np.nan), {})
     config = config.replace(schedule=None, schedules={}, lr=config.lr or 1.0)
-    resting = run.timeline.trainer.resting if run else resting_layers(model, task.layer_modes)
+    resting = trainer.resting if trainer else resting_layers(model, task.layer_modes)
     tester = Tester(probe, model, config, setup, resting, edits, least=0.02 if slow else 0.1)
     with counting("Finding a rate", "steps", progress):
         losses = np.array([tester.curve(rates, seed) for seed in range(count)])

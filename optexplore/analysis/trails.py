@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = ['MOST_STOPS', 'TRAIL_BYTES', 'Trail', 'Stop', 'stop_at', 'room_for', 'stops_for', 'follow']
 
-# %% ../../nbs/analysis/trails.ipynb #c2754b02
+# %% ../../nbs/analysis/trails.ipynb #317991c7
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from .subjects import Trained
 from ..problems.models import learnable
-from ..progress import tick
-from ..runs.run import Run
 
 MOST_STOPS, TRAIL_BYTES = 40, 3 << 30
 
@@ -35,9 +34,9 @@ def stop_at(model: nn.Module) -> Stop:
     return Stop(torch.cat(weights), buffers)
 
 
-def room_for(run: Run, share: float = 1) -> int:
+def room_for(model: nn.Module, share: float = 1) -> int:
     """How many stops fit in a share of the budget. A large model gets few."""
-    size = 4 * sum(p.numel() for p in run.model.parameters() if p.requires_grad)
+    size = 4 * sum(p.numel() for p in model.parameters() if p.requires_grad)
     return max(4, min(MOST_STOPS, int(share * TRAIL_BYTES / max(1, size))))
 
 
@@ -51,19 +50,15 @@ def stops_for(last: int, room: int) -> list[int]:
             return steps
         stride = max(2 * stride, 1 << (last // room // 2).bit_length())
 
-# %% ../../nbs/analysis/trails.ipynb #da627291
-def follow(run: Run, trail: Trail, share: float = 1) -> Trail:
+# %% ../../nbs/analysis/trails.ipynb #ffbcebf9
+def follow(run: Trained, trail: Trail, share: float = 1) -> Trail:
     """Bring `trail` up to the run's present step, and return it in order."""
-    steps, walker = stops_for(run.step, room_for(run, share)), None
-    trail[run.step] = trail.get(run.step) or stop_at(run.model)
+    (now,) = run.trainers_at([run.step])
+    steps = stops_for(run.step, room_for(now.model, share))
+    trail[run.step] = trail.get(run.step) or stop_at(now.model)
     for step in trail.keys() - steps:
         del trail[step]
-    found = dict(trail)
-    for step in sorted(set(steps) - trail.keys()) if not run.task.train.limit else ():
-        if walker is None or any(walker.step < s.step <= step for s in run.timeline.snapshots):
-            walker = run.fork(at=max(s.step for s in run.timeline.snapshots if s.step <= step))
-        while walker.step < step and walker.status == "ready":
-            walker.advance(min(step - walker.step, 8), progress=False)
-            tick()
-        found[step] = trail[step] = stop_at(walker.model)
+    found, missing = dict(trail), [] if now.source.limit else sorted(set(steps) - trail.keys())
+    for step, trainer in zip(missing, run.trainers_at(missing), strict=True):
+        found[step] = trail[step] = stop_at(trainer.model)
     return dict(sorted(found.items()))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['T', 'Options', 'Entry', 'entries', 'blaming', 'tidy', 'read_schedule', 'read_optimizer']
 
-# %% ../../nbs/configio/blocks.ipynb #fa99a857
+# %% ../../nbs/configio/blocks.ipynb #2c8f3948
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from ..errors import OptexploreError, brief
 from ..optim import registry
 from ..optim.base import OptimizerConfig
 from ..optim.config import Config
-from ..optim.schedules.base import Schedule
+from ..optim.schedules.base import SCHEDULES, Schedule
 
 T = TypeVar("T")
 
@@ -85,7 +85,7 @@ def read_schedule(entry: Entry) -> Schedule:
     if "name" not in options:
         raise OptexploreError(f"{entry.key}.name is missing. Name a schedule, such as cosine.")
     name = str(options.pop("name").value or "constant")
-    cls = blaming(entry.key, {}, lambda: registry.schedule_class(name))
+    cls = blaming(entry.key, {}, lambda: SCHEDULES.find(name))
     parts = options.get("parts")
     if parts and isinstance(parts.value, list):
         read = [read_schedule(Entry(f"{parts.key}.{i}", p)) for i, p in enumerate(parts.value)]

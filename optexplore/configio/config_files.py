@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['VERSION', 'config_text', 'save_config', 'load_config']
 
-# %% ../../nbs/configio/config_files.ipynb #a88baebb
+# %% ../../nbs/configio/config_files.ipynb #37e8ca61
 import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,13 @@ from optexplore.configio.references import (
 from ..errors import OptexploreError, brief, suggest
 from ..optim import registry
 from ..optim.base import OptimizerConfig
+from ..optim.registry import OptimizerLike
 from ..storage import PathLike, as_path, atomic_write
 
 VERSION = 1
 
-# %% ../../nbs/configio/config_files.ipynb #47d32b03
-def config_text(config: OptimizerConfig | str, as_json: bool = False) -> str:
+# %% ../../nbs/configio/config_files.ipynb #1c9896b4
+def config_text(config: OptimizerLike, as_json: bool = False) -> str:
     """What a config's file holds."""
     record = {"optexplore": VERSION, **registry.optimizer(config).to_dict()}
     try:
@@ -45,7 +47,7 @@ def config_text(config: OptimizerConfig | str, as_json: bool = False) -> str:
     return text if as_json else yaml.safe_dump(json.loads(text), sort_keys=False)
 
 
-def save_config(config: OptimizerConfig | str, path: PathLike) -> None:
+def save_config(config: OptimizerLike, path: PathLike) -> None:
     """Write a config as YAML, or as JSON if the name ends in `.json`."""
     text = config_text(config, as_json=as_path(path).suffix.lower() == ".json")
     with atomic_write(path) as file:
@@ -64,7 +66,7 @@ def _find_block(data: Any) -> Key | None:
     return () if spelling(data, "sched") is not ABSENT else None
 
 
-def _load(path: Path, overrides: Any) -> tuple[OptimizerConfig, list[str]]:
+def _load(path: Path, overrides: Sequence[str]) -> tuple[OptimizerConfig, list[str]]:
     text = read_text(path)
     data = parse(text, is_json=path.suffix.lower() == ".json")
     block = _find_block(data)
@@ -89,7 +91,7 @@ def _load(path: Path, overrides: Any) -> tuple[OptimizerConfig, list[str]]:
     return read_optimizer("", options if version else entries("", Document(data).get(()))), []
 
 
-def load_config(path: PathLike, overrides: Any = ()) -> OptimizerConfig:
+def load_config(path: PathLike, overrides: Sequence[str] = ()) -> OptimizerConfig:
     """Read a config from a YAML or JSON file: one of ours, or a NeMo training file.
 
     `overrides` is a list such as `["model.optim.lr=3e-3"]`. Whatever was renamed or set aside is

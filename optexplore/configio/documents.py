@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['MAX_BYTES', 'MAX_NODES', 'MAX_DEPTH', 'read_text', 'parse']
 
-# %% ../../nbs/configio/documents.ipynb #83c2ccf8
+# %% ../../nbs/configio/documents.ipynb #c528ab6b
 import json
 from pathlib import Path
 from typing import Any
 
 import yaml
+from bs4.dammit import UnicodeDammit
 
 from ..errors import OptexploreError, brief
 
@@ -29,11 +30,8 @@ def read_text(path: Path) -> str:
         raise OptexploreError(f"{error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise OptexploreError("The file is over the limit of 10 MB for a config.")
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\xa0", " ")
+    text = UnicodeDammit(raw, user_encodings=[json.detect_encoding(raw), "cp1252"]).unicode_markup
+    return (text or "").lstrip("\ufeff").rstrip("\x1a").replace("\xa0", " ")
 
 # %% ../../nbs/configio/documents.ipynb #dbc09720
 def _measure(text: str) -> None:

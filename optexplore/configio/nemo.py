@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reader', 'read_nemo']
 
-# %% ../../nbs/configio/nemo.ipynb #cd8358eb
+# %% ../../nbs/configio/nemo.ipynb #87461ae7
 from typing import Any
 
 from optexplore.configio.blocks import (
@@ -20,7 +20,7 @@ from .references import ABSENT, Document, Key, dotted
 from ..errors import OptexploreError
 from ..optim import registry
 from ..optim.base import OptimizerConfig
-from ..optim.schedules.base import Schedule
+from ..optim.schedules.base import SCHEDULES, Schedule
 
 # %% ../../nbs/configio/nemo.ipynb #db171f5d
 _BOOKKEEPING = """
@@ -99,7 +99,7 @@ def _schedule(reader: Reader, block: Entry) -> Schedule:
     known = {candidate.lower() for candidate in (*registry.schedules(), "nemo.ReduceLROnPlateau")}
     spellings = (f"nemo.{name}", f"torch.{name}", written)
     name = next((spelt for spelt in spellings if spelt.lower() in known), f"nemo.{name}")
-    cls = blaming(block.key, {"name": named}, lambda: registry.schedule_class(name))
+    cls = blaming(block.key, {"name": named}, lambda: SCHEDULES.find(name))
     if cls.name.lower() != f"nemo.{written}".lower():
         reader.mapped(named, cls.name)
     if "floor" in cls.model_fields and "min_lr" in options:

@@ -5,29 +5,32 @@
 # %% auto #0
 __all__ = ['Looking', 'LandscapeExplorer']
 
-# %% ../../nbs/dashboards/explorer.ipynb #78b3e4bd
+# %% ../../nbs/dashboards/explorer.ipynb #fb0c25ba
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import ipywidgets as widgets
 import numpy as np
 from pydantic import Field
 
+from ..analysis.curvature import Spectrum
 from ..analysis.landscape import MAX_SIZE, Landscape, sources_of
-from ..analysis.probe import Source, task_of
+from ..analysis.subjects import Source, Trained, task_of
 from .widgets import parts
 from .widgets.controls import ConfigPanel
-from .widgets.hosted import Hosted
+from .widgets.hosted import JobBoard
 from .widgets.parts import Note, button, dropdown
 from .widgets.plot import Plot
 from ..errors import OptexploreError, suggest
+from ..optim.code import call
 from ..optim.config import Config
 from ..optim.knobs import Count, Knob, Length, Positive
 from ..plots.curves import curve, stacked
 from ..plots.landscapes import map_traces, solid
-from ..plots.style import axis, layout
-from ..runs.run import Run
-from ..worker.hosts.explorer import Cut, Survey, SurveyReport, has_path
+from ..plots.style import Window, axis, layout
+from ..problems.task import Task
+from ..worker.hosts.explorer import Cut, ExplorerHost, ExplorerReport, has_path
 
 # %% ../../nbs/dashboards/explorer.ipynb #6fc9c772
 class Looking(Config):
@@ -49,8 +52,8 @@ class Looking(Config):
         Count, Field(lt=2**32), Knob("Picks the random directions", 0, 20, rare=True)
     ] = 0
 
-# %% ../../nbs/dashboards/explorer.ipynb #b0269b31
-class LandscapeExplorer(Hosted):
+# %% ../../nbs/dashboards/explorer.ipynb #1c1cac8d
+class LandscapeExplorer(JobBoard[ExplorerHost, ExplorerReport]):
     """Explore the loss around a model, computed in a worker process.
 
     Parameters
@@ -64,111 +67,54 @@ class LandscapeExplorer(Hosted):
     """
 
     def __init__(
-        self, source: Source | Sequence[Run], directions: str | None = None, **options: Any
+        self, source: Source | Sequence[Trained], directions: str | None = None, **options: Any
     ) -> None:
-        sources = sources_of(source)
-        task, walked = task_of(sources[0]), all(map(has_path, sources))
+        first, runs = sources_of(source)
+        task, walked = task_of(first), bool(runs) and all(map(has_path, runs))
         planes = ["pca"] * walked + ["random", "hessian"]
         if directions not in (None, *planes):
             raise OptexploreError(
                 f"directions={directions!r} is not on offer here. {suggest(directions, planes)}"
             )
         looking = Looking(**options)
-        super().__init__(Survey, sources=sources if walked else sources[:1])
-        self.window: Any = None
-        self._drawn: tuple[Any, ...] = ()
-        self._several, self._last = len(sources) > 1, sources[0].step if walked else None
-
-        def menu(label: str, choices: list[str], tip: str, value: str | None = None) -> Any:
-            return dropdown(label, choices, value or choices[0], lambda _: self.refresh(), tip)
-
-        self.plane_menu = menu("plane", planes, "Which two directions to look along", directions)
-        self.data_menu = menu("data", ["train"] + ["valid"] * bool(task.valid), "Whose loss it is")
-        metrics = ["loss", *["accuracy"] * task.classifies, *task.metrics]
-        self.metric_menu = menu("height", list(dict.fromkeys(metrics)), "What is drawn")
-        self.panel = ConfigPanel(looking, self._look)
-        self.view_menu = parts.compact(
-            dropdown("View", ["contours", "3-D"], "contours", self._redraw, "Flat or solid")
-        )
-        self.scrubber = widgets.IntSlider(
-            self._last,
-            max=self._last or 0,
-            description="Step",
-            continuous_update=False,
-            tooltip="The step whose weights the plane passes through",
-        )
-        parts.on_edit(parts.styled(self.scrubber, "ox-grow"), lambda _: self.refresh())
-        parts.reveal(self.scrubber, walked)
-        self.map = Plot("The loss landscape", on_zoom=self.zoom)
-        self.along = Plot("The true loss along the path, and the plane's")
-        self.density = Plot("The Hessian's spectrum")
-        self.caption, self.spectrum_note = Note(), Note()
-        self.small = parts.column(self.along, self.density)
-        parts.reveal(self.along, walked)
-        self.arrange(
-            [
-                self.view_menu,
-                button("Spectrum", "Measure the Hessian's eigenvalues here", self.measure_spectrum),
-                button(
-                    "Copy as code",
-                    "The call that draws this",
-                    lambda: self.show_code(self.code()),
-                    "code",
-                ),
-                *self.job_row,
-            ],
-            [
-                self.problem,
-                self.warnings,
-                parts.pictures((self.map, 5), (self.small, 3)),
-                self.caption,
-                self.spectrum_note,
-                parts.row(self.scrubber),
-            ],
-            [self.plane_menu, self.data_menu, self.metric_menu, self.panel],
-        )
+        super().__init__()
+        self._source, self._runs = first, runs if walked else []
+        self.window: Window | None = None
+        self._drawn: object = None
+        self._several, self._last = len(runs) > 1, runs[0].step if walked else None
+        _assemble(self, task, planes, directions, looking)
         self._show_spectrum(None)
-        self.refresh()
+        self.restart()
+
+    def _host(self) -> partial[ExplorerHost]:
+        return partial(ExplorerHost, source=self._source, runs=self._runs)
 
     def refresh(self) -> None:
         self._look(self.panel.config, "span")
 
-    def zoom(self, window: Any) -> None:
+    def zoom(self, window: Window | None) -> None:
         """Recompute for ranges of x and y, or with None for the whole span."""
         self.window = window
         self._look(self.panel.config, "window")
 
     def measure_spectrum(self) -> None:
         """Measure the Hessian's spectrum at the plane's centre."""
-        self.ask("measure_spectrum", self._cut(self.panel.config))
+        self.ask(ExplorerHost.measure_spectrum, self._cut(self.panel.config))
 
     def code(self) -> str:
         """The library call for the plane on screen, given its `source`."""
-        cut, source = self._cut(self.panel.config), "source"
-        if cut.step != self._last:
-            source = (
-                f"[source[0].fork(at={cut.step}), *source]"
-                if self._several
-                else f"[source.fork(at={cut.step}), source]"
-            )
-        options = {"data": cut.data, "metric": cut.metric, "path": cut.step is not None}
-        options |= self.panel.config.changed()
-        if self.report and (land := self.report.landscape):
-            options["span"] = float(f"{max(np.ptp(land.x), np.ptp(land.y)) / 2:.4g}")
-            options["centre"] = tuple(round(float(ticks.mean()), 6) for ticks in (land.x, land.y))
-        keywords = ", ".join(f"{name}={value!r}" for name, value in options.items())
-        return f"land = ox.landscape({source}, {cut.directions!r}, {keywords})\nland.plot()"
+        return _code(self)
 
-    def draw(self, report: SurveyReport) -> None:
+    def draw(self, report: ExplorerReport) -> None:
         land = report.landscape
         state = land and (report.cut, land.loss.tobytes(), self.view_menu.value)
         if land and state != self._drawn:
-            self._drawn = state or ()
+            self._drawn = state
             _draw_landscape(self, land, view=repr((report.cut, land.x[0], land.y[0], land.x[-1])))
         self.caption.say(f"{land!r}. Zoom in to recompute; double-click to return." if land else "")
         self._show_spectrum(report.spectrum)
 
-    def _show_spectrum(self, spectrum: Any) -> None:
+    def _show_spectrum(self, spectrum: Spectrum | None) -> None:
         parts.reveal(self.density, spectrum is not None)
         parts.reveal(self.small, spectrum is not None or self._last is not None)
         self.spectrum_note.say(repr(spectrum) if spectrum else "")
@@ -182,11 +128,85 @@ class LandscapeExplorer(Hosted):
 
     def _look(self, looking: Looking, changed: str) -> None:
         self.window = None if changed in ("span", "seed") else self.window
-        self.ask("look", self._cut(looking), looking.span, self.window, looking.size, looking.exact)
+        self.ask(
+            ExplorerHost.look,
+            self._cut(looking),
+            looking.span,
+            self.window,
+            looking.size,
+            looking.exact,
+        )
 
-    def _redraw(self, _: Any) -> None:
+    def _redraw(self, _: object) -> None:
         if self.report:
             self.draw(self.report)
+
+# %% ../../nbs/dashboards/explorer.ipynb #01d44e12
+def _assemble(
+    board: LandscapeExplorer,
+    task: Task,
+    planes: list[str],
+    directions: str | None,
+    looking: Looking,
+) -> None:
+    def menu(label: str, choices: list[str], tip: str, value: str | None = None) -> parts.Widget:
+        return dropdown(label, choices, value or choices[0], lambda _: board.refresh(), tip)
+
+    board.plane_menu = menu("plane", planes, "Which two directions to look along", directions)
+    board.data_menu = menu("data", ["train"] + ["valid"] * bool(task.valid), "Whose loss it is")
+    metrics = ["loss", *["accuracy"] * task.classifies, *task.metrics]
+    board.metric_menu = menu("height", list(dict.fromkeys(metrics)), "What is drawn")
+    board.panel = ConfigPanel(looking, board._look)
+    board.view_menu = parts.compact(
+        dropdown("View", ["contours", "3-D"], "contours", board._redraw, "Flat or solid")
+    )
+    board.scrubber = widgets.IntSlider(
+        board._last,
+        max=board._last or 0,
+        description="Step",
+        continuous_update=False,
+        tooltip="The step whose weights the plane passes through",
+    )
+    parts.on_edit(parts.styled(board.scrubber, "ox-grow"), lambda _: board.refresh())
+    parts.reveal(board.scrubber, board._last is not None)
+    board.map = Plot("The loss landscape", on_zoom=board.zoom)
+    board.along = Plot("The true loss along the path, and the plane's")
+    board.density = Plot("The Hessian's spectrum")
+    board.caption, board.spectrum_note = Note(), Note()
+    board.small = parts.column(board.along, board.density)
+    parts.reveal(board.along, board._last is not None)
+    board.arrange(
+        [
+            board.view_menu,
+            button("Spectrum", "Measure the Hessian's eigenvalues here", board.measure_spectrum),
+            board.code_button("The call that draws this"),
+            *board.job_row,
+        ],
+        [
+            *board.notes,
+            parts.pictures((board.map, 5), (board.small, 3)),
+            board.caption,
+            board.spectrum_note,
+            parts.row(board.scrubber),
+        ],
+        [board.plane_menu, board.data_menu, board.metric_menu, board.panel],
+    )
+
+# %% ../../nbs/dashboards/explorer.ipynb #ba497868
+def _code(board: LandscapeExplorer) -> str:
+    cut, source = board._cut(board.panel.config), "source"
+    if cut.step != board._last:
+        source = (
+            f"[source[0].fork(at={cut.step}), *source]"
+            if board._several
+            else f"[source.fork(at={cut.step}), source]"
+        )
+    options = {"data": cut.data, "metric": cut.metric, "path": cut.step is not None}
+    options |= board.panel.config.changed()
+    if board.report and (land := board.report.landscape):
+        options["span"] = float(f"{max(np.ptp(land.x), np.ptp(land.y)) / 2:.4g}")
+        options["centre"] = tuple(round(float(ticks.mean()), 6) for ticks in (land.x, land.y))
+    return f"land = {call('ox.landscape', source, repr(cut.directions), **options)}\nland.plot()"
 
 # %% ../../nbs/dashboards/explorer.ipynb #5ed4adb7
 def _draw_landscape(board: LandscapeExplorer, land: Landscape, view: str) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['spread', 'knob_names', 'FastaiOptimizer', 'steer_for_fastai', 'for_fastai']
 
-# %% ../../nbs/integrations/fastai.ipynb #1386cb9d
+# %% ../../nbs/integrations/fastai.ipynb #c99b843a
 import functools
 import warnings
 from collections import defaultdict
@@ -18,6 +18,7 @@ import torch
 from ..errors import OptexploreError, brief
 from ..optim import registry
 from ..optim.base import OptimizerConfig
+from ..optim.registry import OptimizerLike
 from ..optim.wrapper import Optimizer
 
 # %% ../../nbs/integrations/fastai.ipynb #b83093f2
@@ -96,7 +97,7 @@ class FastaiOptimizer:
             self.set_hyper(name, value)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        self._pass_on()
+        _pass_on(self)
         return self.optimizer.step(closure)
 
     def zero_grad(self) -> None:
@@ -139,42 +140,44 @@ class FastaiOptimizer:
         self.hypers = [dict(values) for values in saved["hypers"]]
         self._passed_on = [dict(values) for values in saved["passed_on"]]
 
-    def _pass_on(self) -> None:
-        """Give the real optimizer whatever fastai has changed since the last step."""
-        opt, moved = self.optimizer, False
-        for index, (hypers, known) in enumerate(zip(self.hypers, self._passed_on, strict=True)):
-            changed = {k: float(hypers[k]) for k in known if hypers[k] not in (known[k], None)}
-            if self.config.lr is None:  # `fit` always sets a rate, even for an optimizer with none
-                changed.pop("lr", None)
-            moved = moved or "lr" in changed
-            steer_for_fastai(opt, f"{index}", {self.names[k]: v for k, v in changed.items()})
-            known.update(changed)
-        self._rate_moves = self._rate_moves + 1 if moved else 0
-        if self._rate_moves > 2 and self.config.scheduled:
-            raise OptexploreError(
-                "Two schedules at once: the config has one, and fastai is moving the rate too. "
-                "Use learn.fit, or cfg.replace(schedule=None).",
-                "schedule",
-            )
-        if self.config.scheduled and opt.steps_taken == self.clock["total_steps"]:
-            warnings.warn(
-                f"The config's schedule is over, and holds lr={opt.rates[0]:.3g}. To run it again, "
-                "pass reset_opt=True to fit.",
-                stacklevel=2,
-            )
-        if "lr" not in self.names or self.config.lr is None:
-            self._fix_rate()
+# %% ../../nbs/integrations/fastai.ipynb #cce8dd84
+def _pass_on(adapter: FastaiOptimizer) -> None:
+    """Give the real optimizer whatever fastai has changed since the last step."""
+    opt, moved = adapter.optimizer, False
+    for index, (hypers, known) in enumerate(zip(adapter.hypers, adapter._passed_on, strict=True)):
+        changed = {k: float(hypers[k]) for k in known if hypers[k] not in (known[k], None)}
+        if adapter.config.lr is None:  # `fit` always sets a rate, even for an optimizer with none
+            changed.pop("lr", None)
+        moved = moved or "lr" in changed
+        steer_for_fastai(opt, f"{index}", {adapter.names[k]: v for k, v in changed.items()})
+        known.update(changed)
+    adapter._rate_moves = adapter._rate_moves + 1 if moved else 0
+    if adapter._rate_moves > 2 and adapter.config.scheduled:
+        raise OptexploreError(
+            "Two schedules at once: the config has one, and fastai is moving the rate too. "
+            "Use learn.fit, or cfg.replace(schedule=None).",
+            "schedule",
+        )
+    if adapter.config.scheduled and opt.steps_taken == adapter.clock["total_steps"]:
+        warnings.warn(
+            f"The config's schedule is over, and holds lr={opt.rates[0]:.3g}. To run it again, "
+            "pass reset_opt=True to fit.",
+            stacklevel=2,
+        )
+    if "lr" not in adapter.names or adapter.config.lr is None:
+        _fix_rate(adapter)
 
-    def _fix_rate(self) -> None:
-        """Rprop's rate is only its first step, and Adafactor's relative step has none."""
-        rates = [hypers["lr"] for hypers in self.hypers]
-        if self.optimizer.steps_taken == 0 and self.config.lr is not None:
-            for index, rate in enumerate(rates):
-                steer_for_fastai(self.optimizer, f"{index}", {"lr": float(rate)})
-        elif self._last_rates and rates != self._last_rates:
-            message = f"fastai is moving the rate, which has no effect on {self.config!r}."
-            warnings.warn(message, stacklevel=2)
-        self._last_rates = rates
+
+def _fix_rate(adapter: FastaiOptimizer) -> None:
+    """Rprop's rate is only its first step, and Adafactor's relative step has none."""
+    rates = [hypers["lr"] for hypers in adapter.hypers]
+    if adapter.optimizer.steps_taken == 0 and adapter.config.lr is not None:
+        for index, rate in enumerate(rates):
+            steer_for_fastai(adapter.optimizer, f"{index}", {"lr": float(rate)})
+    elif adapter._last_rates and rates != adapter._last_rates:
+        message = f"fastai is moving the rate, which has no effect on {adapter.config!r}."
+        warnings.warn(message, stacklevel=2)
+    adapter._last_rates = rates
 
 
 def steer_for_fastai(opt: Optimizer, group: str, changes: dict[str, float]) -> None:
@@ -185,7 +188,7 @@ def steer_for_fastai(opt: Optimizer, group: str, changes: dict[str, float]) -> N
 
 # %% ../../nbs/integrations/fastai.ipynb #7ea8b75e
 def for_fastai(
-    config: OptimizerConfig | str,
+    config: OptimizerLike,
     total_steps: int | None = None,
     steps_per_epoch: int | None = None,
 ) -> Callable[..., FastaiOptimizer]:

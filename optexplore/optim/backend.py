@@ -14,7 +14,7 @@ import torch
 
 from ..errors import OptexploreError
 from .arrays import Array, Arrays, Hyper, Tensors, Update
-from .base import OptimizerConfig
+from .options import OptimizerOptions
 from .steering import rate_in
 
 # %% ../../nbs/optim/backend.ipynb #e7dd0b80
@@ -56,7 +56,7 @@ class RuleOptimizer(torch.optim.Optimizer):
                 param.copy_(new)
 
 # %% ../../nbs/optim/backend.ipynb #f5163348
-def make_backend(config: OptimizerConfig, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+def make_backend(config: OptimizerOptions, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     """The optimizer that does the arithmetic for `config`."""
     cls, options = type(config), config.hyperparameters()
     if cls.torch_class is None:

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 
 from .backend import make_backend, step_backend
-from .base import OptimizerConfig
+from .options import OptimizerOptions
 
 # %% ../../nbs/optim/resuming.ipynb #4cc460af
 _TELLTALES = {"amsgrad", "momentum_decay", "centered", "lambd", "lr_decay", "rho", "etas"}
 
 
-def _kept_tensors(config: OptimizerConfig) -> set[str]:
+def _kept_tensors(config: OptimizerOptions) -> set[str]:
     weight = torch.ones(2, 2, requires_grad=True, device="cpu")
     weight.grad = torch.ones_like(weight)
     backend = make_backend(config, [{"params": [weight]}])
@@ -28,7 +28,7 @@ def _kept_tensors(config: OptimizerConfig) -> set[str]:
     return set(backend.state[weight])
 
 
-def is_from_another(config: OptimizerConfig, defaults: Mapping[str, Any], saved: Any) -> bool:
+def is_from_another(config: OptimizerOptions, defaults: Mapping[str, Any], saved: Any) -> bool:
     """Whether a plain torch state was saved by another algorithm than `config`'s."""
     group, cls = saved["param_groups"][0], type(config)
     options = config.hyperparameters().keys() & defaults.keys()

@@ -5,37 +5,25 @@
 # %% auto #0
 __all__ = ['Optimizer']
 
-# %% ../../nbs/optim/wrapper.ipynb #a33e86a2
+# %% ../../nbs/optim/wrapper.ipynb #e6ee5c57
 import html
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import copy, deepcopy
+from copy import copy
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..errors import OptexploreError, brief
 from . import checkpoint, clipping
-from .backend import bare_step, make_backend, step_backend
-from .base import OptimizerConfig
-from .config import read_knob
-from .roster import Roster, members_of
-from .schedules.base import Clock
-from .steering import Steering, put_rate, rate_in, select, steer
+from .backend import bare_step, step_backend
+from .core import OptionsT, Steerable, follow_module, keep_loaded_rates, names_in
+from .steering import rate_in
 
-# %% ../../nbs/optim/wrapper.ipynb #eca818eb
-def _shared(name: str) -> Any:
-    """An attribute that is really the backend's."""
-    return property(
-        lambda self: getattr(self.backend, name),
-        lambda self, value: setattr(self.backend, name, value),
-        doc=f"The `{name}`, as on any torch optimizer.",
-    )
-
-
+# %% ../../nbs/optim/wrapper.ipynb #3e677d17
 def _through(hooks: dict[int, Any], opt: Any, state: dict[str, Any]) -> dict[str, Any]:
     """A state dict after torch's hooks, each of which may change it or return another."""
     for hook in hooks.values():
@@ -43,148 +31,41 @@ def _through(hooks: dict[int, Any], opt: Any, state: dict[str, Any]) -> dict[str
         state = state if changed is None else changed
     return state
 
-# %% ../../nbs/optim/wrapper.ipynb #2ecba4bc
-class Optimizer(torch.optim.Optimizer):
+
+def _backward(opt: Steerable, loss: object, scaler: torch.amp.GradScaler | None) -> torch.Tensor:
+    opt.zero_grad()
+    value = loss() if callable(loss) else loss
+    if not (isinstance(value, torch.Tensor) and value.requires_grad and value.numel() == 1):
+        raise OptexploreError(f"loss={brief(value)} should be one number with a gradient.")
+    (value if scaler is None else scaler.scale(value)).backward()
+    return value.detach()
+
+# %% ../../nbs/optim/wrapper.ipynb #21485cf6
+class Optimizer(Steerable[OptionsT]):
     """A torch optimizer with its schedule and clipping built in. Make one with `cfg.build`."""
-
-    param_groups, state, defaults = _shared("param_groups"), _shared("state"), _shared("defaults")
-    configured: dict[str, Any] | None = None  # the numbers that it was built with
-    resumed_averaged = False  # whether `set_aside` came from a checkpoint
-
-    def __init__(
-        self,
-        config: OptimizerConfig,
-        params: Any,
-        total_steps: int | None = None,
-        steps_per_epoch: int | None = None,
-    ) -> None:
-        self.config = config
-        self.roster = Roster(config, params)
-        self.steering = Steering(config, Clock(total_steps, steps_per_epoch))
-        groups = self.roster.initial_groups(params)
-        self.steering.dials = [self.steering.enrol(group) for group in groups]
-        self.backend = make_backend(config, groups)
-        self.steering.write(self.param_groups)
-        self.configured = checkpoint.configured(self)
-        # Lightning calls our methods on a proxy, where rebinding this would not reach us.
-        self.set_aside: dict[torch.Tensor, torch.Tensor] = {}
-        self.measure_grad_norm = False
-        self.grad_norm: torch.Tensor | None = None  # before clipping, if clipped or measured
-        self.last_loss: Any = None  # if the last step had it, from a closure or `backward_step`
-        self._next_loss: Any = None
-        self._loaded_rates: list[float] | None = None
-        self._foreign = type(config).rule is None
-        self.__setstate__({})
-        self.train()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Clip, update the weights, and move the schedule on. Returns the closure's loss."""
         return _step(self, closure)
 
-    def backward_step(self, loss: Any, scaler: torch.amp.GradScaler | None = None) -> Any:
+    def backward_step(
+        self,
+        loss: torch.Tensor | Callable[[], torch.Tensor],
+        scaler: torch.amp.GradScaler | None = None,
+    ) -> torch.Tensor:
         """Zero the gradients, backpropagate `loss`, and step. Returns the loss, detached.
 
         `loss` may be a function that computes it, which L-BFGS needs.
         """
-
-        def closure() -> torch.Tensor:
-            self.zero_grad()
-            value = loss() if callable(loss) else loss
-            if not (torch.is_tensor(value) and value.requires_grad and value.numel() == 1):
-                raise OptexploreError(f"loss={brief(value)} should be one number with a gradient.")
-            (value if scaler is None else scaler.scale(value)).backward()
-            return value.detach()
-
         if callable(loss) and scaler is None:
-            return self.step(closure)
-        value = self._next_loss = closure()
+            return cast(torch.Tensor, self.step(lambda: _backward(self, loss, None)))
+        value = self._next_loss = _backward(self, loss, scaler)
         if scaler is None:
             self.step()
         else:
             scaler.step(self)
             scaler.update()
         return value
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        _follow_module(self)
-        if set_to_none and not self._foreign:
-            for param in self.parameters():
-                param.grad = None
-        else:
-            self.backend.zero_grad(set_to_none)
-
-    def set(self, group: int | str | None = None, **changes: Any) -> None:
-        """Change live hyperparameters from the next step, for all groups or for one.
-
-        A new `lr` multiplies the rest of the schedule by its value over the config's.
-        """
-        steer(self.steering, self.param_groups, group, changes)
-
-    def get(self, name: str, group: int | str = 0) -> Any:
-        """The value of a hyperparameter that the next step will use."""
-        index = select(self.param_groups, group)[0]
-        values = {
-            **vars(self.steering.current),
-            **self.param_groups[index],
-            "lr": self.rates[index],
-        }
-        alias = name == "momentum" and self.config.momentum_knob
-        return read_knob(self.config.knobs, values, alias or name)
-
-    @property
-    def rates(self) -> list[float]:
-        """Each group's learning rate for the next step."""
-        _resume(self)
-        return self.steering.rates(self.param_groups)
-
-    @property
-    def steps_taken(self) -> int:
-        """How many steps it has made, which is also its place in the schedule."""
-        return self.steering.step
-
-    @property
-    def edits(self) -> list[dict[str, Any]]:
-        """Every call of `set`, as its step, group and changes."""
-        return deepcopy(self.steering.edits)
-
-    def observe(self, metric: float | torch.Tensor) -> None:
-        """Tell a plateau schedule the latest validation metric. Other schedules ignore it."""
-        if not hasattr(metric, "__float__"):
-            raise OptexploreError(f"metric={brief(metric)} should be a number.", "metric")
-        self.steering.observe(float(metric))
-        self.steering.write(self.param_groups)
-
-    def parameters(self) -> list[torch.Tensor]:
-        """Every parameter, frozen or not."""
-        return [param for group in self.param_groups for param in group["params"]]
-
-    def trainable_parameters(self) -> list[torch.Tensor]:
-        """The parameters that are not frozen."""
-        _follow_module(self)
-        return [param for param in self.parameters() if param.requires_grad]
-
-    @property
-    def members(self) -> dict[str, list[str]]:
-        """For each group, the names of its parameters, or their shapes if they have none."""
-        _follow_module(self)
-        members: dict[str, list[str]] = {}
-        for group in self.param_groups:
-            members.setdefault(group["name"], []).extend(_names_in(self, group))
-        return members
-
-    def clip_grad_value(self, limit: float) -> None:
-        """Cut every element of the present gradients off at plus or minus `limit`."""
-        limit = self.steering.current.replace(clip_value=limit or 0).get("clip_value")
-        clipping.clip_by_value(clipping.gradients(self.trainable_parameters()), limit)
-
-    def clip_grad_norm(self, limit: float) -> torch.Tensor:
-        """Scale the present gradients to a joint length of at most `limit`. Returns the old one."""
-        limit = self.steering.current.replace(clip_norm=limit or 0).get("clip_norm")
-        return clipping.clip_by_norm(clipping.gradients(self.trainable_parameters()), limit)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        for group in self.roster.given_group(param_group, len(self.param_groups)):
-            _add_group(self, group)
 
     def eval(self) -> None:
         """Put the weights that are meant for evaluation into the model, until `train()`."""
@@ -217,27 +98,20 @@ class Optimizer(torch.optim.Optimizer):
         """A copy of the state, with the schedule's position and the live changes."""
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
-        _follow_module(self)
-        _resume(self)
+        follow_module(self)
+        keep_loaded_rates(self)
         state = checkpoint.portable_state(self)
         return _through(self._optimizer_state_dict_post_hooks, self, state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from a saved state, which stays as it is."""
-        _follow_module(self)
+        follow_module(self)
         hooks = self._optimizer_load_state_dict_pre_hooks
         checkpoint.load_state(self, _through(hooks, self, copy(state_dict)))
         awaited = "initial_lr" in self.param_groups[0] and "step" not in vars(self)
-        self._loaded_rates = list(map(rate_in, self.param_groups)) if awaited else None
+        self.loaded_rates = list(map(rate_in, self.param_groups)) if awaited else None
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k != "step" and not k.endswith("_hooks")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        super().__setstate__({})
 
     def __call__(self, *_: Any, **__: Any) -> NoReturn:
         raise OptexploreError("An optimizer cannot be called. For fastai, use ox.for_fastai(cfg).")
@@ -261,7 +135,8 @@ def _step(opt: Optimizer, closure: Callable[[], Any] | None) -> Any:
         raise OptexploreError("The model holds the averaged weights. Call opt.train() to go on.")
     if closure is None and checkpoint.is_dummy_step(opt):
         return _update(opt)
-    _resume(opt)
+    keep_loaded_rates(opt)
+    opt.loaded_rates = None
     losses: list[Any] = []
 
     def evaluate() -> Any:
@@ -277,7 +152,7 @@ def _step(opt: Optimizer, closure: Callable[[], Any] | None) -> Any:
         losses.append(loss)
         return loss
 
-    _follow_module(opt)
+    follow_module(opt)
     if opt._foreign and closure is not None:
         with opt.steering.stepping(opt.param_groups):
             _update(opt, evaluate)
@@ -312,56 +187,6 @@ def _needs_closure(backend: torch.optim.Optimizer) -> bool:
     closure = inspect.signature(backend.step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 
-
-def _resume(opt: Optimizer) -> None:
-    """Undo the reset of the rate by a scheduler that was built after the state was loaded."""
-    if opt._loaded_rates is not None and "step" in vars(opt):
-        rates, opt._loaded_rates = opt._loaded_rates, None
-        if checkpoint.resumed_scheduler(opt, rates):
-            for group, rate in zip(opt.param_groups, rates, strict=True):
-                put_rate(group, rate)
-
-# %% ../../nbs/optim/wrapper.ipynb #0f2e270a
-def _follow_module(opt: Optimizer) -> None:
-    if not opt.roster.changed():
-        return
-    before = set(opt.roster.names)
-    sorted_again = opt.roster.by_pattern(members_of(opt.roster.module))
-    gone = before - opt.roster.names.keys()
-    for group in opt.param_groups:
-        group["params"][:] = [param for param in group["params"] if param not in gone]
-    for param in gone:
-        opt.state.pop(param, None)
-    held = set(opt.parameters())
-    for group in sorted_again:
-        group["params"] = [param for param in group["params"] if param not in held]
-        existing = [ours for ours in opt.param_groups if ours["name"] == group["name"]]
-        if existing:
-            existing[0]["params"].extend(group["params"])
-        elif group["params"] and "initial_lr" in opt.param_groups[0]:
-            opt.roster.forget()
-            raise OptexploreError(
-                f"The model's new parameters need a new group, {group['name']!r}, which the torch "
-                "scheduler does not know. Build both again, or put the schedule in the config."
-            )
-        elif group["params"]:
-            _add_group(opt, group)
-    if isinstance(opt.backend, torch.optim.LBFGS) and gone | (opt.roster.names.keys() - before):
-        opt.state.clear()  # its history is of a vector that no longer exists
-        opt.backend._numel_cache = None
-
-
-def _add_group(opt: Optimizer, group: dict[str, Any]) -> None:
-    if not set(opt.parameters()).isdisjoint(group["params"]):
-        raise OptexploreError("The optimizer already has some of these parameters.", "params")
-    dial = opt.steering.enrol(group)
-    current = opt.steering.current.hyperparameters()
-    opt.backend.add_param_group(
-        {**{k: v for k, v in current.items() if k in opt.defaults}, **group}
-    )
-    opt.steering.dials.append(dial)
-    opt.steering.write(opt.param_groups)
-
 # %% ../../nbs/optim/wrapper.ipynb #85612998
 @torch.no_grad()
 def _swap_in_average(opt: Optimizer) -> None:
@@ -389,10 +214,6 @@ class _Bystander(LRScheduler):
         self._last_lr = [*self.optimizer.rates]
 
 
-def _names_in(opt: Optimizer, group: dict[str, Any]) -> list[str]:
-    return [opt.roster.names.get(param) or str(list(param.shape)) for param in group["params"]]
-
-
 def _title(opt: Optimizer) -> str:
     given, now = vars(opt.config.bare()), vars(opt.steering.current)
     changes = "".join(f", now {k}={value!r}" for k, value in now.items() if value != given[k])
@@ -401,7 +222,7 @@ def _title(opt: Optimizer) -> str:
 
 def _rows(opt: Optimizer) -> list[tuple[str, str, str]]:
     usual, rows = opt.steering.current.hyperparameters(), []
-    _follow_module(opt)
+    follow_module(opt)
     for group, dial in zip(opt.param_groups, opt.steering.dials, strict=True):
         own = {k: group[k] for k, v in usual.items() if k != "fused" and group.get(k, v) != v}
         own.pop("lr", None)
@@ -410,7 +231,7 @@ def _rows(opt: Optimizer) -> list[tuple[str, str, str]]:
             *([] if rate is None else [f"lr={rate:.3g}"]),
             *(f"{k}={v!r}" for k, v in own.items()),
         ]
-        names = _names_in(opt, group)
+        names = names_in(opt, group)
         more = f", and {len(names) - 40} more" if len(names) > 40 else ""
         rows.append((group["name"], ", ".join(options), ", ".join(names[:40]) + more))
     return rows

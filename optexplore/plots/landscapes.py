@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['map_traces', 'solid']
 
-# %% ../../nbs/plots/landscapes.ipynb #fafc2529
+# %% ../../nbs/plots/landscapes.ipynb #664e4d3f
 from typing import Any
 
 import numpy as np
 
 from ..aliases import Floats
 from .contours import contour, relief
-from .style import PALETTE, Spec, layout, text
+from .style import PALETTE, Drawing, Spec, layout, text
 
 # %% ../../nbs/plots/landscapes.ipynb #e57f143d
 def _hover(values: Floats, name: str) -> Spec:
@@ -38,7 +38,7 @@ def solid(
     paths: list[Spec],
     names: tuple[str, str, str],
     plain_log: bool = True,
-) -> tuple[list[Spec], Spec]:
+) -> Drawing:
     """The traces and layout of a 3-D surface. A path has `x`, `y`, `loss`, `name` and `line`."""
     shades = [[0, "#3b5578"], [0.5, "#9db3cf"], [1, "#eef2f7"]]
     heights = relief(values, plain_log=plain_log)

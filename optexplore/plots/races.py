@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['loss_curves', 'arrows']
 
-# %% ../../nbs/plots/races.ipynb #2065084b
+# %% ../../nbs/plots/races.ipynb #fe9dcadc
 import math
 
 import numpy as np
 
 from ..aliases import Floats
-from .style import Spec, axis, layout
+from .style import Drawing, Spec, axis, layout
 
 # %% ../../nbs/plots/races.ipynb #5071f1bf
-def loss_curves(paths: list[Spec], bottom: float | None) -> tuple[list[Spec], Spec]:
+def loss_curves(paths: list[Spec], bottom: float | None) -> Drawing:
     """Canvas lines and a layout for the loss, over its least possible value if that is known."""
     heights = [path["loss"] - (bottom or 0) for path in paths]
     known = np.concatenate([[1.0] * (not paths), *heights])

@@ -6,33 +6,33 @@
 __all__ = ['Columns', 'OWN_COLUMNS', 'part_columns', 'middle_column', 'training_layout', 'part_traces', 'training_traces',
            'layer_traces']
 
-# %% ../../nbs/plots/training.ipynb #5224aaa3
-from collections.abc import Mapping
-from typing import Any
+# %% ../../nbs/plots/training.ipynb #5b1fe5ee
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from .curves import Numbers, curve, smooth, stacked, thin
+from ..aliases import Column
+from .curves import Values, curve, smooth, stacked, thin
 from .style import DASHES, PALETTE, Spec, text
 
-Columns = Mapping[Any, tuple[Numbers, Numbers]]
+Columns = Mapping[Column, tuple[Values, Values]]
 
 # %% ../../nbs/plots/training.ipynb #ff020373
 OWN_COLUMNS = {"step", "loss", "lr", "grad_norm", "update_ratio", "skipped", "empty"}
 
 
-def part_columns(keys: list[Any]) -> list[str]:
+def part_columns(keys: Sequence[Column]) -> list[str]:
     names = (key for key in keys if isinstance(key, str) and not key.startswith("valid_"))
     return [name for name in names if name not in OWN_COLUMNS]
 
 
-def middle_column(keys: list[Any]) -> str:
+def middle_column(keys: Sequence[Column]) -> str:
     losses = {f"valid_{name}" for name in ("loss", *part_columns(keys))}
     metrics = (k for k in keys if isinstance(k, str) and k.startswith("valid_") and k not in losses)
     return next(metrics, "grad_norm")
 
 
-def training_layout(keys: list[Any], log_loss: bool = True) -> Spec:
+def training_layout(keys: Sequence[Column], log_loss: bool = True) -> Spec:
     """The layout for a history with these columns."""
     middle, scale = middle_column(keys), "log" if log_loss else "linear"
     title = "grad. norm" if middle == "grad_norm" else middle.replace("valid_", "val. ")

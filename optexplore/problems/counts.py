@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IGNORED', 'label_count', 'Watching', 'stop_watching', 'Call', 'LossCalls', 'widened', 'count_from']
 
-# %% ../../nbs/problems/counts.ipynb #dc897e21
+# %% ../../nbs/problems/counts.ipynb #702d7443
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,10 +15,12 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from ..aliases import Scalar
+
 IGNORED = -100  # torch's default `ignore_index`
 
 # %% ../../nbs/problems/counts.ipynb #b22e7783
-def label_count(labels: torch.Tensor, ignored: int, weight: torch.Tensor | None = None) -> Any:
+def label_count(labels: torch.Tensor, ignored: int, weight: torch.Tensor | None = None) -> Scalar:
     """What cross-entropy's mean divides by. It stays on the labels' device."""
     counted = labels != ignored
     if weight is None:

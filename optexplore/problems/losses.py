@@ -6,9 +6,9 @@
 __all__ = ['Loss', 'NOT_CLASSES', 'Scored', 'is_one_number', 'split_loss', 'dtype_of', 'casting_inputs', 'by_criterion',
            'by_function', 'own_loss']
 
-# %% ../../nbs/problems/losses.ipynb #e3358fd3
+# %% ../../nbs/problems/losses.ipynb #3b255758
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from ..aliases import Batch, Scalar, Scores
 from ..errors import OptexploreError, brief
 from ..plots.training import OWN_COLUMNS
 from .batches import batch_size_of, map_tensors
@@ -30,20 +31,20 @@ class Scored:
     """A batch's loss, its named parts, and what it is a mean over."""
 
     loss: torch.Tensor
-    parts: dict[str, Any] = field(default_factory=dict)
-    count: Any = 1  # a number, or a tensor on the batch's device
+    parts: Scores = field(default_factory=dict)
+    count: Scalar = 1
     certain: bool = False  # whether the count is known, and not a guess
     summed: bool = False  # whether the loss is a sum, and not a mean at all
     compared: tuple[Any, Any] | None = None  # the outputs and the targets, if they are known
     ignored: int = IGNORED  # the label that does not count
     by_criterion: bool = False
 
-# %% ../../nbs/problems/losses.ipynb #c914dfbb
-def is_one_number(value: Any) -> bool:
+# %% ../../nbs/problems/losses.ipynb #2aeb923c
+def is_one_number(value: object) -> bool:
     return hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1
 
 
-def split_loss(given: Any, source: str = "loss_fn") -> tuple[Any, dict[str, Any]]:
+def split_loss(given: object, source: str = "loss_fn") -> tuple[Any, Scores]:
     """The total and the named parts of what a loss function returned."""
     if not isinstance(given, Mapping):
         return given, {}
@@ -105,7 +106,9 @@ NOT_CLASSES = (
 )
 
 
-def by_criterion(criterion: Any, model: nn.Module, batch: Any, watch: bool = True) -> Scored:
+def by_criterion(
+    criterion: Callable[..., object], model: nn.Module, batch: Sequence[Any], watch: bool = True
+) -> Scored:
     """Score an `(inputs, ..., targets)` batch."""
     (*inputs, targets), dtype = batch, dtype_of(model)
     inputs = _narrowed(inputs, dtype) if dtype.itemsize < 4 else inputs
@@ -122,7 +125,9 @@ def by_criterion(criterion: Any, model: nn.Module, batch: Any, watch: bool = Tru
     return scored
 
 
-def by_function(loss_fn: Any, model: nn.Module, batch: Any, watch: bool = True) -> Scored:
+def by_function(
+    loss_fn: Callable[..., object], model: nn.Module, batch: Batch, watch: bool = True
+) -> Scored:
     """Score a batch of any shape by `loss_fn(model, batch)`."""
     half = dtype_of(model).itemsize < 4
     casting = casting_inputs(model) if half else nullcontext()
@@ -139,7 +144,7 @@ def own_loss(model: nn.Module, batch: Mapping[str, Any]) -> Any:
     return model(**batch).loss
 
 
-def _scored(given: Any, seen: LossCalls | None, guess: int) -> Scored:
+def _scored(given: object, seen: LossCalls | None, guess: int) -> Scored:
     loss, parts = split_loss(given)
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         got = f"the shape {tuple(loss.shape)}" if torch.is_tensor(loss) else brief(loss)

@@ -6,7 +6,7 @@
 __all__ = ['MOST_BYTES', 'Merged', 'hits', 'Streaming', 'OfOutputs', 'one_number', 'OfModel', 'reader_for', 'is_high_good',
            'unknown_direction']
 
-# %% ../../nbs/problems/metrics.ipynb #827b74e4
+# %% ../../nbs/problems/metrics.ipynb #37ef72f2
 import copy
 import math
 import re
@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..aliases import Batch
 from ..errors import OptexploreError
 from .batches import batch_size_of, map_tensors, tensors_in
 from .joining import joined
@@ -61,14 +62,14 @@ class Streaming:
         if hasattr(metric, "to"):
             self.metric.to(device)
 
-    def add(self, batch: Any, scored: Scored) -> None:
+    def add(self, batch: Batch, scored: Scored) -> None:
         self.metric.update(*_compared(self.name, scored))
 
     def result(self) -> Any:
         return self.metric.compute()
 
 # %% ../../nbs/problems/metrics.ipynb #72ac715b
-def _weights(scored: Scored, batch: Any) -> tuple[float, ...]:
+def _weights(scored: Scored, batch: Batch) -> tuple[float, ...]:
     """What a metric might be a mean over: the loss's count, the labels, or the examples."""
     targets = scored.compared[1] if scored.compared else None
     labels = (targets != scored.ignored).sum() if torch.is_tensor(targets) else scored.count
@@ -97,7 +98,7 @@ class OfOutputs:
         self.which: int | None = None
         self.size, self.ignored = 0, -100
 
-    def add(self, batch: Any, scored: Scored) -> None:
+    def add(self, batch: Batch, scored: Scored) -> None:
         pair, self.ignored = _compared(self.name, scored), scored.ignored
         self.weights.append(_weights(scored, batch))
         if self.which is not None:
@@ -167,7 +168,7 @@ class OfModel:
         self.whole = merged(None) if 1 < batches <= MOST_BYTES / max(1, sum(sizes)) else None
         self.weights: list[tuple[float, ...]] = []
 
-    def add(self, batch: Any, scored: Scored) -> None:
+    def add(self, batch: Batch, scored: Scored) -> None:
         if self.weights and self.whole is None:
             self.values.append(self._value(batch))
         self.weights.append(_weights(scored, batch))
@@ -183,7 +184,7 @@ class OfModel:
             _warn_of_mean(self.name, "that is too large to be one batch, or is a stream")
         return _mean(self.values, self.weights, which or 0)
 
-    def _value(self, batch: Any) -> float:
+    def _value(self, batch: Batch) -> float:
         with in_mode(self.model), casting_inputs(self.model):
             return one_number(self.name, self.function(self.model, batch))
 

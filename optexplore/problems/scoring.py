@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Means', 'score_batches']
 
-# %% ../../nbs/problems/scoring.ipynb #1dc44a85
+# %% ../../nbs/problems/scoring.ipynb #68555ca3
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..aliases import Batch
 from ..errors import OptexploreError
 from .losses import Scored
 from .metrics import Merged, hits, one_number, reader_for
@@ -47,9 +48,9 @@ class Means:
 
 # %% ../../nbs/problems/scoring.ipynb #d770f995
 def score_batches(
-    score: Callable[[Any], Scored],
+    score: Callable[[Batch], Scored],
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Iterable[Batch],
     metrics: Mapping[str, Any],
     with_accuracy: bool,
     length: int | None = None,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pair', 'mlp', 'digits_mlp', 'digits_cnn', 'decision_boundary', 'spirals']
 
-# %% ../../nbs/problems/small_tasks.ipynb #820a02f7
+# %% ../../nbs/problems/small_tasks.ipynb #c995105f
 import functools
 import math
 from itertools import pairwise
@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from ..errors import whole
-from ..plots.style import PALETTE, Spec, axis, layout
+from ..plots.style import PALETTE, Drawing, axis, layout
 from .task import Task
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -64,7 +64,7 @@ def _spiral_points(count: int, seed: int) -> Pair:
     return 2 * (points + 0.03 * torch.randn(count, 2, generator=generator)), labels
 
 
-def decision_boundary(points: Pair, model: nn.Module) -> tuple[list[Spec], Spec]:
+def decision_boundary(points: Pair, model: nn.Module) -> Drawing:
     """The traces and layout of a two-class model's predictions over the plane."""
     ticks = torch.linspace(-2.3, 2.3, 56)
     grid = torch.cartesian_prod(ticks, ticks).flip(1).to(next(model.parameters()))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Point', 'Function', 'Maths', 'from_formula', 'from_torch', 'Surface']
 
-# %% ../../nbs/problems/surfaces.ipynb #6ee5ee6f
+# %% ../../nbs/problems/surfaces.ipynb #1e2d3b62
 import functools
 import inspect
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from .. import tracing
 from ..aliases import Floats
 from ..errors import OptexploreError, brief
 from ..plots.contours import contour, stars
-from ..plots.style import Spec, axis, layout, to_figure
+from ..plots.style import Drawing, Figure, Window, axis, layout, to_figure
 from .formulas import read_formula
 
 Point = tuple[float, float]
@@ -112,12 +112,12 @@ class Surface:
             slopes = self.maths.gradient(np.float64(x), np.float64(y))
         return np.array(np.broadcast_arrays(*slopes, x, y)[:2])
 
-    def grid(self, window: Any = None, size: int = 160) -> tuple[Floats, Floats, Floats]:
+    def grid(self, window: Window | None = None, size: int = 160) -> tuple[Floats, Floats, Floats]:
         """x, y and `loss[j, i]` over two ranges, by default the surface's own."""
         x, y = (np.linspace(a, b, size) for a, b in window or (self.x_range, self.y_range))
         return x, y, self(*np.meshgrid(x, y))
 
-    def backdrop(self, window: Any = None) -> tuple[list[Spec], Spec]:
+    def backdrop(self, window: Window | None = None) -> Drawing:
         """The traces and layout of its contour plot."""
         x, y, values = self.grid(window)
         axes = {
@@ -126,7 +126,7 @@ class Surface:
         }
         return [contour(x, y, values), stars(np.array(self.minima).reshape(-1, 2))], layout(**axes)
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         """A plotly contour plot."""
         return to_figure(*self.backdrop())
 

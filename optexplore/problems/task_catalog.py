@@ -25,7 +25,7 @@ TASKS: dict[str, Callable[..., Task]] = {
 }
 
 
-def task(spec: str | Task, /, **options: Any) -> Task:
+def task(spec: str | Task, /, **options: object) -> Task:
     """A built-in task by name. `ox.tasks()` lists them.
 
     All take `batch_size`. "digits-mlp" and "spirals" take `hidden`, "text-transformer" takes

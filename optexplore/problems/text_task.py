@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['SIZES', 'Block', 'CharTransformer', 'text_transformer']
 
-# %% ../../nbs/problems/text_task.ipynb #e7ce4e2c
+# %% ../../nbs/problems/text_task.ipynb #6aa7d687
 import functools
+import json
 import string
 from typing import Any
 
@@ -67,7 +68,7 @@ def _read(path: PathLike | None) -> tuple[str, list[str]]:
         return "".join(c for c in text if c in string.printable), sorted(string.printable)
     try:
         raw = as_path(path).read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise OptexploreError(f"Could not read {path}: {error.strerror}.", "path") from None
     except UnicodeDecodeError:

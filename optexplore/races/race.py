@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_STEPS', 'Race', 'course', 'race', 'tune']
 
-# %% ../../nbs/races/race.ipynb #cf62ad0c
+# %% ../../nbs/races/race.ipynb #eb68d503
 import contextlib
 import functools
 from dataclasses import dataclass
@@ -17,9 +17,10 @@ import pandas as pd
 from ..aliases import Floats
 from ..errors import OptexploreError, pair, positive, whole
 from ..optim.base import OptimizerConfig
-from ..optim.registry import optimizer
-from ..plots.style import line_styles, numbered, text, to_figure
+from ..optim.registry import OptimizerLike, Optimizers, optimizer, several
+from ..plots.style import Figure, line_styles, numbered, text, to_figure
 from ..problems import surface_catalog
+from ..problems.surface_catalog import SurfaceLike
 from ..problems.surfaces import Point, Surface
 from .paths import walk
 
@@ -72,7 +73,7 @@ class Race:
         }
         return pd.DataFrame(columns, index=pd.Index(self.labels, name="optimizer"))
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         """The paths over the surface, as a plotly figure."""
         data, layout = self.surface.backdrop()
         styles = line_styles(config.name for config in self.configs)
@@ -91,8 +92,10 @@ class Race:
     def _repr_html_(self) -> str:
         return self.table.to_html()
 
-# %% ../../nbs/races/race.ipynb #53ec1657
-def course(land: Surface, start: Any, steps: int, noise: float, seed: int) -> tuple[Point, Floats]:
+# %% ../../nbs/races/race.ipynb #615c17e3
+def course(
+    land: Surface, start: Point | None, steps: int, noise: float, seed: int
+) -> tuple[Point, Floats]:
     """The checked start, and the noise on each step's gradient."""
     point = pair("start", land.start if start is None else start)
     kicks, seed = np.zeros((whole("steps", steps, 1, MAX_STEPS), 2)), whole("seed", seed)
@@ -106,8 +109,8 @@ def course(land: Surface, start: Any, steps: int, noise: float, seed: int) -> tu
 
 
 def race(
-    surface: Any,
-    configs: Any,
+    surface: SurfaceLike,
+    configs: Optimizers,
     start: Point | None = None,
     steps: int = 500,
     noise: float = 0.0,
@@ -127,15 +130,15 @@ def race(
         The standard deviation of Gaussian noise on each gradient, the same for every racer.
     """
     land = surface_catalog.surface(surface)
-    racers = [optimizer(c) for c in (configs if isinstance(configs, list | tuple) else [configs])]
+    racers = several(configs)
     if not racers:
         raise OptexploreError("A race needs an optimizer, as in ['adam'].", "configs")
     point, kicks = course(land, start, steps, noise, seed)
     return Race(land, racers, [walk(land, config, point, kicks) for config in racers])
 
-# %% ../../nbs/races/race.ipynb #ec72be9a
+# %% ../../nbs/races/race.ipynb #5b7556fc
 def tune(
-    surface: Any, config: OptimizerConfig | str, gentle: bool = False, **options: Any
+    surface: SurfaceLike, config: OptimizerLike, gentle: bool = False, **options: Any
 ) -> OptimizerConfig:
     """`config` with its best rate for a surface. `options` are those of `ox.race`."""
     land, config = surface_catalog.surface(surface), optimizer(config)

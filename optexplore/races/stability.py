@@ -5,22 +5,24 @@
 # %% auto #0
 __all__ = ['MAX_SIDE', 'BLOCK', 'MAX_SLOW_STEPS', 'Axis', 'StabilityMap', 'stability_map']
 
-# %% ../../nbs/races/stability.ipynb #9056b982
+# %% ../../nbs/races/stability.ipynb #b2d47cfa
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..aliases import Floats
 from ..errors import OptexploreError, brief
 from ..optim.base import OptimizerConfig
 from ..optim.config import unknown_option
-from ..optim.registry import optimizer
-from ..optim.rules.sgd import stable_curvature
+from ..optim.registry import OptimizerLike, optimizer
 from ..plots.grids import grid_axis, heat, on_grid
-from ..plots.style import Spec, layout, to_figure
+from ..plots.style import Drawing, Figure, layout, to_figure
 from ..problems import surface_catalog
+from ..problems.surface_catalog import SurfaceLike
 from ..problems.surfaces import Point, Surface
 from .compiled_rules import FAR, loop_for, namespace, outline
 from .paths import curves_of, walk
@@ -42,7 +44,7 @@ class StabilityMap:
     loss: Floats
 
     @property
-    def diverged(self) -> Any:
+    def diverged(self) -> NDArray[np.bool_]:
         return np.isnan(self.loss)
 
     @property
@@ -51,16 +53,23 @@ class StabilityMap:
         config = self.config
         altered = config.scheduled or config.schedules or config.clip_norm or config.clip_value
         modelled = {self.x_name, self.y_name} <= {"lr", "momentum", "dampening", "weight_decay"}
-        if self.surface.curvature is None or config.name != "sgd" or altered or not modelled:
+        if (
+            self.surface.curvature is None
+            or config.theory.preconditioner
+            or altered
+            or not modelled
+        ):
             return None
-        h = namespace(
-            type(config), vars(config) | {self.x_name: self.x, self.y_name: self.y[:, None]}
-        )
-        with np.errstate(all="ignore"):
-            margin = (self.surface.curvature + h.weight_decay) / stable_curvature(h)
-        return np.broadcast_to(margin, self.loss.shape)
+        values = {name: config.get(name) for name in config.knobs}
+        h = namespace(type(config), values | {self.x_name: self.x, self.y_name: self.y[:, None]})
+        decay = getattr(h, "weight_decay", 0)
+        with np.errstate(all="ignore"):  # at a rate of 0 there is no limit
+            margin = (self.surface.curvature + decay) / (
+                config.theory.stability_limit(h, 1) + decay
+            )
+        return None if np.isnan(margin).all() else np.broadcast_to(margin, self.loss.shape)
 
-    def figure(self) -> tuple[list[Spec], Spec]:
+    def figure(self) -> Drawing:
         floor = min(
             [np.nanmin(self.loss, initial=np.inf), *(self.surface(*p) for p in self.surface.minima)]
         )
@@ -81,21 +90,13 @@ class StabilityMap:
                 for n, v in ((self.x_name, self.x), (self.y_name, self.y))
             ]
             ring = {"symbol": "circle-open", "size": 12, "color": "white", "line": {"width": 2.5}}
-            traces.append(
-                {
-                    "x": here[:1],
-                    "y": here[1:],
-                    "mode": "markers",
-                    "marker": ring,
-                    "hoverinfo": "skip",
-                    "name": "this config",
-                }
-            )
+            dot = {"x": here[:1], "y": here[1:], "mode": "markers", "marker": ring}
+            traces.append(dot | {"hoverinfo": "skip", "name": "this config"})
         return traces, layout(
             xaxis=grid_axis(self.x_name, self.x), yaxis=grid_axis(self.y_name, self.y)
         )
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         """The map as a plotly figure: dark is low, and red has diverged."""
         return to_figure(*self.figure())
 
@@ -168,10 +169,10 @@ def _lanes(land: Surface, x: Axis, y: Axis, start: Point, kicks: Floats) -> Floa
 
 
 def stability_map(
-    surface: Any,
-    config: OptimizerConfig | str,
-    x: tuple[str, Any],
-    y: tuple[str, Any],
+    surface: SurfaceLike,
+    config: OptimizerLike,
+    x: tuple[str, Iterable[float]],
+    y: tuple[str, Iterable[float]],
     start: Point | None = None,
     steps: int = 500,
     noise: float = 0.0,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Diff', 'diff']
 
-# %% ../../nbs/runs/diff.ipynb #2c7b6964
+# %% ../../nbs/runs/diff.ipynb #bed9bab6
 import html
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ..errors import OptexploreError, brief
 from ..plots.curves import curve, stacked
-from ..plots.style import PALETTE, to_figure
+from ..plots.style import PALETTE, Figure, to_figure
 from .run import Run
 
 _ROUNDING = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 2e-2}
@@ -33,7 +33,7 @@ class Diff:
     environment: dict[str, tuple[Any, Any]]
     gaps: NDArray[np.float64]  # the relative difference in loss at each step
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         """How the gap in loss grows, as a plotly figure."""
         trace = curve(np.arange(len(self.gaps)), self.gaps, "gap", {"color": PALETTE[0]})
         return to_figure([trace], stacked([("relative gap in loss", "log", 1)]))

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['LAYER_COLUMNS', 'read', 'Series', 'History']
 
-# %% ../../nbs/runs/history.ipynb #570c6dff
+# %% ../../nbs/runs/history.ipynb #9544ee5c
 import math
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,12 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
+from ..aliases import Column, Floats, Numbers, Scalar
+
 LAYER_COLUMNS = ("weight_norm", "grad_norm", "update_ratio")
 
-# %% ../../nbs/runs/history.ipynb #38174a0c
-def read(values: Sequence[Any]) -> list[float]:
+# %% ../../nbs/runs/history.ipynb #0a154fbc
+def read(values: Sequence[Scalar]) -> list[float]:
     """Numbers and one-element tensors as floats, with a single wait for the device."""
     remote = [v for v in values if isinstance(v, torch.Tensor) and not v.is_cpu]
     if not remote:
@@ -35,14 +37,14 @@ def read(values: Sequence[Any]) -> list[float]:
 class Series:
     """Values at increasing steps."""
 
-    def __init__(self, steps: Any = (), values: Any = ()) -> None:
+    def __init__(self, steps: Iterable[int] = (), values: Iterable[float] = ()) -> None:
         self.steps, self.values = array("q", steps), array("d", values)
 
     def before(self, step: int) -> "Series":
         count = bisect_left(self.steps, step)
         return Series(self.steps[:count], self.values[:count])
 
-    def arrays(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    def arrays(self) -> tuple[NDArray[np.int64], Floats]:
         return np.array(self.steps), np.array(self.values)
 
 # %% ../../nbs/runs/history.ipynb #1d2fbf3b
@@ -50,13 +52,13 @@ class History:
     """The recorded columns of a run."""
 
     def __init__(self) -> None:
-        self.columns: dict[Any, Series] = {name: Series() for name in ("loss", "lr", "grad_norm")}
-        self.pending: list[tuple[int, Mapping[Any, Any]]] = []
+        self.columns: dict[Column, Series] = {key: Series() for key in ("loss", "lr", "grad_norm")}
+        self.pending: list[tuple[int, Numbers]] = []
 
     def __len__(self) -> int:
         return len(self.columns["loss"].steps)
 
-    def note(self, step: int, values: Mapping[Any, Any]) -> None:
+    def note(self, step: int, values: Numbers) -> None:
         """Queue one step's values, without waiting for them."""
         self.pending.append((step, values))
 
@@ -91,6 +93,11 @@ class History:
         earlier.columns.update({key: series for key, series in columns.items() if series.steps})
         return earlier
 
+    def arrays(self, layers: bool = False) -> dict[Column, tuple[NDArray[np.int64], Floats]]:
+        """The steps and values of each column: those of the layers, or the others."""
+        items = self.columns.items()
+        return {key: series.arrays() for key, series in items if isinstance(key, tuple) == layers}
+
     def table(self) -> pd.DataFrame:
         """A row per step. Columns that are recorded at intervals are NaN in between."""
         count = len(self)
@@ -124,5 +131,5 @@ class History:
             history.columns[name] = Series(rows["step"], rows[name])
         for layer, rows in layers.groupby("layer", sort=False):
             for column in LAYER_COLUMNS:
-                history.columns[layer, column] = Series(rows["step"], rows[column])
+                history.columns[str(layer), column] = Series(rows["step"], rows[column])
         return history

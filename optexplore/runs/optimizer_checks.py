@@ -17,7 +17,7 @@ from torch import nn
 from ..optim import checkpoint
 from ..optim.base import OptimizerConfig
 from ..problems.randomness import borrowed
-from .files.packing import as_if_saved, described
+from .packing import as_if_saved, described
 
 # %% ../../nbs/runs/optimizer_checks.ipynb #abc2ace5
 def _toy_ending(config: OptimizerConfig, through: Callable[[Any], Any] | None) -> torch.Tensor:
@@ -29,7 +29,7 @@ def _toy_ending(config: OptimizerConfig, through: Callable[[Any], Any] | None) -
                 state, opt = through(checkpoint.save_state(opt)), config.build(model)
                 opt.load_state_dict(state)
             with borrowed(step):
-                opt.backward_step(lambda batch=batch: (model(batch) - 1).square().mean())
+                opt.backward_step(lambda: (model(batch) - 1).square().mean())  # noqa: B023
     return nn.utils.parameters_to_vector(model.parameters()).nan_to_num()
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_LANES', 'FEWEST_LANES', 'WORTH_BATCHING', 'Chunk', 'divide', 'run_chunk']
 
-# %% ../../nbs/sweeps/chunks.ipynb #3249bbf3
+# %% ../../nbs/sweeps/chunks.ipynb #44722169
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..aliases import Device
 from ..problems.models import rider_of
 from ..problems.task import Task, activation_bytes
 from ..runs.devices import pick_device
@@ -100,7 +101,7 @@ def divide(
 _one_at_a_time = threading.RLock()
 
 
-def run_chunk(task: Task, chunk: Chunk, terms: Terms, device: Any) -> list[Outcome]:
+def run_chunk(task: Task, chunk: Chunk, terms: Terms, device: Device) -> list[Outcome]:
     """An outcome for each of the chunk's trials."""
     where, reason = pick_device(device), chunk.reason
     with _one_at_a_time, torch.inference_mode(False):

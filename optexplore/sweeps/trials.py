@@ -5,21 +5,20 @@
 # %% auto #0
 __all__ = ['Trial', 'Terms', 'Outcome', 'outcome_of', 'failure', 'ran_out_of_memory', 'train_alone', 'audit']
 
-# %% ../../nbs/sweeps/trials.ipynb #f00736dd
+# %% ../../nbs/sweeps/trials.ipynb #39d0308a
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 
 from ..optim.base import OptimizerConfig
 from ..problems.task import Task
-from ..progress import tick
-from ..runs.history import read
 from ..runs.stepping import task_checks
-from ..runs.stepping.trainer import Setup, Trainer, new_trainer
-from ..runs.timeline import BLOCK, within
+from ..runs.stepping.loop import Losses, Observer, at_steps, has_exploded, ticking, train
+from ..runs.stepping.trainer import Setup, Trainer, evaluate, new_trainer
 
 # %% ../../nbs/sweeps/trials.ipynb #4de2cd16
 @dataclass(frozen=True)
@@ -63,8 +62,8 @@ class Outcome:
     error: str = ""
     method: str = "alone"
 
-# %% ../../nbs/sweeps/trials.ipynb #e13e9c37
-def outcome_of(losses: Any, curves: dict[str, list[float]], method: str) -> Outcome:
+# %% ../../nbs/sweeps/trials.ipynb #a258ac87
+def outcome_of(losses: Sequence[float], curves: dict[str, list[float]], method: str) -> Outcome:
     if not np.isfinite([*losses, *curves.get("loss", [])[-1:]]).all():
         return Outcome("diverged", curves=curves, method=method)
     if not len(losses):
@@ -86,33 +85,23 @@ def ran_out_of_memory(outcome: Outcome) -> bool:
 
 def train_alone(task: Task, trial: Trial, terms: Terms, device: torch.device) -> Outcome:
     """Train one trial. An error in it is its outcome."""
-    losses: list[float] = []
-    curves: dict[str, list[float]] = {}
-    trainer, checkpoints, unread = None, set(terms.checkpoints), []
+    losses, curves = Losses(), dict[str, list[float]]()
     try:
         trainer = terms.trainer(task, trial, device)
-        trainer.opt.measure_grad_norm = False
-        trainer.train_mode()
-        with trainer.isolated(), torch.enable_grad():
-            for step in range(terms.steps):
-                numbers = trainer.step(step)
-                unread += [] if "empty" in numbers else [numbers["loss"]]
-                if step + 1 in checkpoints and trainer.valid_feed:
-                    scores = trainer.score(trainer.valid_feed)
-                    for name, value in zip(scores, read(list(scores.values())), strict=True):
-                        curves.setdefault(name, []).append(value)
-                if len(unread) == BLOCK or step + 1 == terms.steps:
-                    losses, unread = losses + read(unread), []
-                    if not np.isfinite(losses[-BLOCK:]).all():
-                        break
-                tick()
-    except Exception as error:  # some losses raise, where most give NaN, once the weights explode
-        exploded = trainer is not None and not within(trainer, 1e12)
-        return Outcome("diverged", curves=curves) if exploded else failure(error)
-    finally:
-        if trainer is not None:
-            trainer.train_feed.rest()
-    return outcome_of(losses, curves, "alone")
+    except Exception as error:
+        return failure(error)
+
+    def validate() -> None:
+        for name, value in evaluate(trainer).items():
+            curves.setdefault(name, []).append(value)
+
+    trainer.opt.measure_grad_norm = False
+    validating = at_steps(set(terms.checkpoints if task.valid else ()), validate)
+    try:
+        train(trainer, range(terms.steps), Observer(losses), validating, ticking())
+    except Exception as error:
+        return Outcome("diverged", curves=curves) if has_exploded(trainer) else failure(error)
+    return outcome_of(losses.values(), curves, "alone")
 
 # %% ../../nbs/sweeps/trials.ipynb #29ca80a9
 def audit(task: Task, trial: Trial, terms: Terms, device: torch.device) -> None:
@@ -124,7 +113,7 @@ def audit(task: Task, trial: Trial, terms: Terms, device: torch.device) -> None:
         trainer.train_mode()
         with trainer.isolated(), torch.enable_grad():
             if task.step_fn:
-                trainer.step(0)
+                train(trainer, [0])
             elif not task.classifies:
                 loss = task.loss(trainer.model, trainer.train_feed.first(0))
                 task_checks.check_weights(task, trainer.model, loss)

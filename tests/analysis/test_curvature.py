@@ -85,7 +85,7 @@ def test_adams_preconditioned_sharpness():
     truth = np.linalg.eigvals(dense_hessian(run.model, *data) / divisor[:, None]).real.max()
     top = ox.sharpness(run, preconditioned=True)
     assert top.values == pytest.approx([truth], rel=1e-3) and top.limit == pytest.approx(3800)
-    with refuses("Adam or a relative"):
+    with refuses("has a preconditioner"):
         ox.sharpness(ox.Run("spirals", "sgd").advance(1), preconditioned=True)
 
 

@@ -13,6 +13,7 @@ from tasks import X, Y
 from torch import nn
 
 import optexplore as ox
+from optexplore.worker.hosts.training import Session
 
 
 def test_the_defaults_pass_95_percent_and_equal_the_copied_code(dashboard):
@@ -23,7 +24,7 @@ def test_the_defaults_pass_95_percent_and_equal_the_copied_code(dashboard):
     live.start()
     assert [label for label, *_ in settle(live).branches] == ["1. AdamW", "2. AdamW from 1,900"]
     assert live.panel.config.lr == 0.03
-    exec(live.worker.call("script").result(), scope := {})
+    exec(live.worker.call(Session.script).result(), scope := {})
     assert torch.equal(weights(scope["run"].model), weights(live.model))
     live.reset()
     assert settle(live).step == 0 and live.panel.config.lr == 3e-3

@@ -6,6 +6,7 @@ from helpers import BUILT_IN, small_model, train, weights
 from tasks import awkward_run, awkward_task
 
 import optexplore as ox
+from optexplore.worker.hosts.training import Session
 
 pytestmark = pytest.mark.gpu
 
@@ -46,7 +47,7 @@ def test_divergence_is_found_between_reads():
 def test_the_dashboard_trains_on_the_card():
     live = ox.LiveTraining(start=False, autosave=False)
     live.step()
-    report = live.worker.call("report").result()
+    report = live.worker.call(Session.report).result()
     live.close()
     assert report.device == torch.cuda.get_device_name() and report.memory > 0
 

@@ -1,6 +1,5 @@
 """Pretrained parts, adapters, compiled modules, and steps that the user takes."""
 
-import contextlib
 import copy
 import inspect
 import itertools
@@ -357,11 +356,12 @@ def test_interrupts_at_any_instant_of_validation_leave_no_trace():
                 raise KeyboardInterrupt
 
         try:
-            with torch.enable_grad(), contextlib.suppress(KeyboardInterrupt):
+            with torch.enable_grad():
                 sys.settrace(interrupt)  # which Python calls as each function begins
                 run.evaluate()
-        finally:
-            sys.settrace(None)
+                sys.settrace(None)
+        except KeyboardInterrupt:  # raising it has ended the tracing
+            pass
         run.advance(1)
         if next(calls) <= instant:
             break

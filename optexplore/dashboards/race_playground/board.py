@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['VIEWS', 'schedule_names', 'Playground']
 
-# %% ../../../nbs/dashboards/race_playground/board.ipynb #a0fede88
+# %% ../../../nbs/dashboards/race_playground/board.ipynb #b88f618f
 import html
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
@@ -30,9 +32,11 @@ from optexplore.dashboards.widgets.parts import (
 )
 from ...optim import registry
 from ...optim.base import OptimizerConfig
-from ...optim.schedules.base import Shape
+from ...optim.registry import OptimizerLike, Optimizers
+from ...optim.schedules.base import SCHEDULES, Shape
 from ...plots.style import line_styles
 from ...problems import surface_catalog
+from ...problems.surface_catalog import SurfaceLike
 from ...races.race import Race
 from ...storage import PathLike, unused_path
 
@@ -44,7 +48,7 @@ _ON_A_SURFACE = {"muon": {"orthogonalize": "all", "weight_decay": 0.0}}
 
 def schedule_names() -> list[str]:
     """Our own shapes, and those that users have registered."""
-    return [cls.name for cls in registry.SCHEDULES.classes.values() if issubclass(cls, Shape)]
+    return [cls.name for cls in SCHEDULES.classes.values() if issubclass(cls, Shape)]
 
 # %% ../../../nbs/dashboards/race_playground/board.ipynb #610eb8fd
 class Playground(Dashboard):
@@ -58,7 +62,9 @@ class Playground(Dashboard):
         Configs, names or torch classes; by default SGD with momentum, RMSprop, Adam and AdamW.
     """
 
-    def __init__(self, surface: Any = "rosenbrock", optimizers: Any = None) -> None:
+    def __init__(
+        self, surface: SurfaceLike = "rosenbrock", optimizers: Optimizers | None = None
+    ) -> None:
         lineup = first_lineup(surface_catalog.surface(surface), optimizers)
         super().__init__()
         self.lineup, self.chosen = lineup, 0
@@ -90,7 +96,7 @@ class Playground(Dashboard):
         """Show one racer's controls."""
         self.show(self.lineup, index)
 
-    def add(self, optimizer: Any) -> None:
+    def add(self, optimizer: OptimizerLike) -> None:
         """Add a racer. One given by name gets a rate that suits the surface."""
         with self.problem.catching():
             config = registry.optimizer(optimizer)
@@ -117,16 +123,17 @@ class Playground(Dashboard):
     def tune(self) -> None:
         """Give every racer its best rate for this surface and course."""
         with self.problem.catching():
-            self._change(racers=tuple(self.lineup.tuned(config, False) for config in self.racers))
+            _change(self, racers=tuple(self.lineup.tuned(config, False) for config in self.racers))
 
     def move_start(self, x: float, y: float) -> None:
         """Start every racer from this point."""
         with self.problem.catching():
-            self._change(
-                course=self.lineup.course.replace(start=(float(f"{x:.4g}"), float(f"{y:.4g}")))
+            _change(
+                self,
+                course=self.lineup.course.replace(start=(float(f"{x:.4g}"), float(f"{y:.4g}"))),
             )
 
-    def set_surface(self, surface: Any) -> None:
+    def set_surface(self, surface: SurfaceLike) -> None:
         """Move to another surface, with its own start and with rates that suit it."""
         with self.problem.catching():
             self.show(self.lineup.on(surface_catalog.surface(surface)))
@@ -142,38 +149,45 @@ class Playground(Dashboard):
         markup = f"<p>{html.escape(self.lineup.lesson or land.lesson)}</p>{self.view.table.value}"
         write_page(path, f"A race on {land.name}", markup, [self.view.map, self.view.curves])
 
-    def _change(self, **changes: Any) -> None:
-        self.show(replace(self.lineup, **changes))
+# %% ../../../nbs/dashboards/race_playground/board.ipynb #58af56c4
+def _change(board: Playground, **changes: Any) -> None:
+    board.show(replace(board.lineup, **changes))
 
-    def _edit(self, config: OptimizerConfig | None = None, **changes: Any) -> None:
-        racers = self.racers
-        racers[self.chosen] = (config or racers[self.chosen]).replace(**changes)
-        self._change(racers=tuple(racers))
 
-    def _try_edit(self, changes: dict[str, Any]) -> None:
-        with self.problem.catching():
-            self._edit(**changes)
-        _show_controls(self)
+def _edit(board: Playground, config: OptimizerConfig | None = None, **changes: Any) -> None:
+    racers = board.racers
+    racers[board.chosen] = (config or racers[board.chosen]).replace(**changes)
+    _change(board, racers=tuple(racers))
 
-    def _reshape(self, bowl: Bowl, name: str) -> None:
-        """The start turns with the bowl, so that only the axes change for the racers."""
-        surface, course = (
-            surface_catalog.surface(self.lineup.surface, **vars(bowl)),
-            self.lineup.course,
-        )
-        turned = complex(*course.start) * 1j ** (
-            (bowl.rotation - self.bowl_panel.config.rotation) / 90
-        )
-        self._change(surface=surface, course=course.replace(start=(turned.real, turned.imag)))
 
-    def _export(self) -> None:
-        with self.problem.catching():
-            self.save_html(path := unused_path("race.html"))
-            self.lesson.say(f"Saved as {path}")
+def _try_edit(board: Playground, changes: dict[str, Any]) -> None:
+    with board.problem.catching():
+        _edit(board, **changes)
+    _show_controls(board)
+
+
+def _reshape(board: Playground, bowl: Bowl, name: str) -> None:
+    """The start turns with the bowl, so that only the axes change for the racers."""
+    surface, course = (
+        surface_catalog.surface(board.lineup.surface, **vars(bowl)),
+        board.lineup.course,
+    )
+    turned = complex(*course.start) * 1j ** (
+        (bowl.rotation - board.bowl_panel.config.rotation) / 90
+    )
+    _change(board, surface=surface, course=course.replace(start=(turned.real, turned.imag)))
+
+
+def _export(board: Playground) -> None:
+    with board.problem.catching():
+        board.save_html(path := unused_path("race.html"))
+        board.lesson.say(f"Saved as {path}")
 
 # %% ../../../nbs/dashboards/race_playground/board.ipynb #1b80f449
-def _toolbar(board: Playground) -> list[Any]:
-    def menu(label: str, options: Any, action: Any, tip: str) -> Any:
+def _toolbar(board: Playground) -> list[parts.Widget]:
+    def menu(
+        label: str, options: Sequence[str], action: Callable[[str], object], tip: str
+    ) -> parts.Widget:
         return compact(dropdown(label, options, options[0], action, tip))
 
     board.surface_menu = menu(
@@ -190,26 +204,23 @@ def _toolbar(board: Playground) -> list[Any]:
     return [
         *(board.surface_menu, board.preset_menu, board.view_menu, board.add_menu),
         button("Tune", "Give every racer its best rate here", board.tune, "magic"),
-        button(
-            "Copy as code",
-            "The calls that draw this",
-            lambda: board.show_code(board.code()),
-            "code",
-        ),
+        board.code_button("The calls that draw this"),
         button(
             "Image",
             "Download the map and its paths",
             lambda: board.view.map.send("save image"),
             "camera",
         ),
-        button("HTML", "Save a page that plays this race offline", board._export, "download"),
+        button(
+            "HTML", "Save a page that plays this race offline", partial(_export, board), "download"
+        ),
     ]
 
 
 def _assemble(board: Playground) -> None:
     lineup = board.lineup
     board.view = RaceView(board.move_start, lambda: board.show(board.lineup))
-    board.stability = StabilityView(lambda: board.show(board.lineup), board._try_edit)
+    board.stability = StabilityView(lambda: board.show(board.lineup), partial(_try_edit, board))
     board.results = parts.column(board.view.curves, board.view.table)
     board.lesson, board.problem = Note(), Note(style="ox-problem")
     formula = widgets.Text(
@@ -223,19 +234,19 @@ def _assemble(board: Playground) -> None:
     )
     board.add_menu.layout.width = "92px"
     board.hide_button = button("Hide", "Hide the chosen racer, or show it", board.hide)
-    board.panel = ConfigPanel(lineup.racers[0], lambda config, _: board._edit(config))
+    board.panel = ConfigPanel(lineup.racers[0], lambda config, _: _edit(board, config))
     board.schedule_menu = dropdown(
         "schedule",
         ["constant"],
         "constant",
-        lambda name: board._try_edit({"schedule": name}),
+        lambda name: _try_edit(board, {"schedule": name}),
         "How the rate moves",
     )
     board.schedule_panel = ConfigPanel(
-        lineup.racers[0].schedule, lambda new, _: board._edit(schedule=new)
+        lineup.racers[0].schedule, lambda new, _: _edit(board, schedule=new)
     )
-    board.course_panel = ConfigPanel(Course(), lambda course, _: board._change(course=course))
-    board.bowl_panel = ConfigPanel(Bowl(), board._reshape)
+    board.course_panel = ConfigPanel(Course(), lambda course, _: _change(board, course=course))
+    board.bowl_panel = ConfigPanel(Bowl(), partial(_reshape, board))
     stage = parts.pictures((board.view.map, 5), (board.results, 4), (board.stability.box, 4))
     board.arrange(
         _toolbar(board),
@@ -255,7 +266,7 @@ def _assemble(board: Playground) -> None:
         ],
     )
 
-
+# %% ../../../nbs/dashboards/race_playground/board.ipynb #50cebcfe
 def _show_controls(board: Playground) -> None:
     lineup, land, config = board.lineup, board.lineup.surface, board.racers[board.chosen]
     remarks = ["hidden" * (index in lineup.hidden) for index in range(len(lineup.racers))]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_RACERS', 'Course', 'Bowl', 'walked', 'Lineup', 'first_lineup', 'presets']
 
-# %% ../../../nbs/dashboards/race_playground/lineup.ipynb #9583c14c
+# %% ../../../nbs/dashboards/race_playground/lineup.ipynb #9bbf4cf3
 import functools
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -15,10 +15,10 @@ from pydantic import Field
 from ...aliases import Floats
 from ...errors import OptexploreError
 from ...optim.base import OptimizerConfig
-from ...optim.code import imports_for, to_code
+from ...optim.code import call, preamble, to_code
 from ...optim.config import Config
 from ...optim.knobs import Count, Knob, Length, NonNegative, Number
-from ...optim.registry import optimizer, schedule
+from ...optim.registry import Optimizers, optimizer, schedule, several
 from ...problems import surface_catalog
 from ...problems.surfaces import Surface
 from ...races.paths import walk
@@ -91,34 +91,24 @@ class Lineup:
     def surface_code(self) -> str:
         land = self.surface
         typed = repr(land.name) if isinstance(land.source, str) else "your_function"
-        options = "".join(f", {name}={value!r}" for name, value in land.options.items())
-        return f"ox.surface({typed}{options})" if options else typed
+        return call("ox.surface", typed, **land.options) if land.options else typed
 
     def code(self) -> str:
         """The library calls that reproduce the race."""
         shown = [config for index, config in enumerate(self.racers) if index not in self.hidden]
-        imports = sorted({line for config in self.racers for line in imports_for(config)})
-        options = ", ".join(f"{name}={value!r}" for name, value in vars(self.course).items())
-        return "\n".join(
-            [
-                *imports,
-                f"import optexplore as ox\n\nsurface = {self.surface_code()}\ncourse = "
-                f"dict({options})",
-                "racers = [",
-                *(f"    {to_code(config)}," for config in shown or self.racers),
-                "]\nrace = ox.race(surface, racers, **course)\nrace.plot()",
-            ]
-        )
+        lines = [preamble(self.racers), f"surface = {self.surface_code()}"]
+        lines += [f"course = {call('dict', **vars(self.course))}", "racers = ["]
+        lines += [f"    {to_code(config)}," for config in shown or self.racers]
+        return "\n".join([*lines, "]", "race = ox.race(surface, racers, **course)", "race.plot()"])
 
 
-def first_lineup(surface: Surface, optimizers: Any = None) -> Lineup:
+def first_lineup(surface: Surface, optimizers: Optimizers | None = None) -> Lineup:
     """The given racers as they are, or four well-known ones at rates that suit the surface."""
     conditions = Course(start=surface.start)
     if optimizers is not None:
-        several = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
-        return Lineup(surface, conditions, tuple(map(optimizer, several)))
-    usual = optimizer("sgd", momentum=0.9), "rmsprop", "adam", optimizer("adamw", weight_decay=0.1)
-    return Lineup(surface, conditions, tuple(map(optimizer, usual))).on(surface)
+        return Lineup(surface, conditions, tuple(several(optimizers)))
+    sgd, adamw = optimizer("sgd", momentum=0.9), optimizer("adamw", weight_decay=0.1)
+    return Lineup(surface, conditions, tuple(several([sgd, "rmsprop", "adam", adamw]))).on(surface)
 
 # %% ../../../nbs/dashboards/race_playground/lineup.ipynb #436e126a
 def _preset(surface: Surface, lesson: str, *racers: OptimizerConfig, **conditions: Any) -> Lineup:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['starter', 'parts_of', 'chained', 'handles', 'with_point', 'effect']
 
-# %% ../../../nbs/dashboards/schedule_designer/editing.ipynb #24dd89dd
+# %% ../../../nbs/dashboards/schedule_designer/editing.ipynb #472737f1
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from ...aliases import Floats
 from ...optim import registry
 from ...optim.base import OptimizerConfig
-from ...optim.schedules.base import Position, Schedule, Shape
+from ...optim.schedules.base import SCHEDULES, Position, Schedule, Shape
 from ...optim.schedules.compose import Chain
 from ...optim.schedules.cycles import Piecewise
 from ...races.race import Race, race
@@ -21,7 +21,7 @@ from ...races.race import Race, race
 # %% ../../../nbs/dashboards/schedule_designer/editing.ipynb #5204a891
 def starter(name: str, lr: float, steps: int, warm: bool = True) -> Schedule:
     """The schedule called `name`, with values that show its character."""
-    cls = registry.schedule_class(name)
+    cls = SCHEDULES.find(name)
     needed = {
         **dict.fromkeys(("step_size", "T_0", "num_decay_steps"), max(1, steps // 4)),
         **{"milestones": (steps // 2, 3 * steps // 4), "gamma": round(0.01 ** (1 / steps), 6)},

@@ -5,24 +5,18 @@
 # %% auto #0
 __all__ = ['adamax', 'Adamax', 'nadam', 'NAdam', 'radam', 'RAdam', 'adabelief', 'AdaBelief', 'adan', 'Adan']
 
-# %% ../../../nbs/optim/rules/adam_variants.ipynb #e7efb7f3
+# %% ../../../nbs/optim/rules/adam_variants.ipynb #00f41340
+import math
+from dataclasses import replace
 from typing import Annotated
 
 import torch
 
 from ..arrays import Array, Arrays, Hyper, Update
 from ..base import OptimizerConfig
-from optexplore.optim.knobs import (
-    Betas,
-    Decay,
-    Eps,
-    Knob,
-    Maximize,
-    NonNegative,
-    Rate,
-    WeightDecay,
-)
-from .adam import Decoupled, decay
+from ..knobs import Betas, Decay, Eps, Knob, Maximize, NonNegative, Rate, WeightDecay
+from .adam import ADAM_THEORY, Decoupled, adam_limit, decay
+from ..theory import Theory, second_moment_root
 
 # %% ../../../nbs/optim/rules/adam_variants.ipynb #63e6595a
 def adamax(
@@ -45,6 +39,7 @@ class Adamax(OptimizerConfig):
 
     rule = adamax
     torch_class = torch.optim.Adamax
+    theory = replace(ADAM_THEORY, preconditioner=lambda h, state: state["exp_inf"])
 
     lr: Rate = 2e-3
     betas: Betas = (0.9, 0.999)
@@ -79,11 +74,18 @@ def nadam(
     return w, {"mean": mean, "square": square, "product": product}
 
 
+def _nadam_limit(h: Hyper, t: int) -> Array:
+    beta1 = h.betas[0]
+    mu = beta1 * (1 - 0.96 ** (t * h.momentum_decay) / 2)
+    return 2 / (h.lr * (mu * (1 - beta1) / (1 + beta1) + 1 - mu))
+
+
 class NAdam(OptimizerConfig):
     """Adam with Nesterov momentum. The same as `torch.optim.NAdam`."""
 
     rule = nadam
     torch_class = torch.optim.NAdam
+    theory = replace(ADAM_THEORY, stability_limit=_nadam_limit)
 
     lr: Rate = 2e-3
     betas: Betas = (0.9, 0.999)
@@ -95,7 +97,15 @@ class NAdam(OptimizerConfig):
     decoupled_weight_decay: Decoupled = False
     maximize: Maximize = False
 
-# %% ../../../nbs/optim/rules/adam_variants.ipynb #809b2c2a
+# %% ../../../nbs/optim/rules/adam_variants.ipynb #c41bf347
+def _rectification(xp: Arrays, beta2: Array, t: int) -> tuple[Array, Array]:
+    samples = 2 / (1 - beta2) - 1 - 2 * t * beta2**t / (1 - beta2**t)
+    # `where` computes both branches, so the counts are kept where the root is real.
+    rho, limit = xp.maximum(samples, 5), xp.maximum(2 / (1 - beta2) - 1, 5)
+    trust = xp.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+    return samples, trust
+
+
 def radam(
     xp: Arrays, h: Hyper, t: int, w: Array, g: Array, mean: Array = 0.0, square: Array = 0.0
 ) -> Update:
@@ -108,12 +118,14 @@ def radam(
     w, g = decay(h, w, g, h.decoupled_weight_decay)
     mean = beta1 * mean + (1 - beta1) * g
     square = beta2 * square + (1 - beta2) * g * g
-    samples = 2 / (1 - beta2) - 1 - 2 * t * beta2**t / (1 - beta2**t)
-    # `where` computes both branches, so the counts are kept where the root is real.
-    rho, limit = xp.maximum(samples, 5), xp.maximum(2 / (1 - beta2) - 1, 5)
-    trust = xp.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+    samples, trust = _rectification(xp, beta2, t)
     scale = xp.where(samples > 5, trust * xp.sqrt(1 - beta2**t) / (xp.sqrt(square) + h.eps), 1.0)
     return w - h.lr * scale * mean / (1 - beta1**t), {"mean": mean, "square": square}
+
+
+def _radam_rate(h: Hyper, t: int) -> Array:
+    samples, trust = _rectification(Arrays(), h.betas[1], t)
+    return h.lr * trust if samples > 5 else math.nan
 
 
 class RAdam(OptimizerConfig):
@@ -121,6 +133,9 @@ class RAdam(OptimizerConfig):
 
     rule = radam
     torch_class = torch.optim.RAdam
+    theory = Theory(
+        _radam_rate, lambda h, t: adam_limit(h, t) * h.lr / _radam_rate(h, t), second_moment_root
+    )
 
     lr: Rate = 1e-3
     betas: Betas = (0.9, 0.999)
@@ -150,6 +165,7 @@ class AdaBelief(OptimizerConfig):
     """Adam that divides by how far each gradient is from the average."""
 
     rule = adabelief
+    theory = ADAM_THEORY
 
     lr: Rate = 1e-3
     betas: Betas = (0.9, 0.999)
@@ -187,10 +203,16 @@ def adan(
     return w, {"mean": mean, "drift": drift, "square": square, "previous": g}
 
 
+def _adan_limit(h: Hyper, t: int) -> Array:
+    beta1, beta2, _ = h.betas
+    return 2 / (h.lr * ((1 - beta1) / (1 + beta1) + 2 * beta2 * (1 - beta2) / (1 + beta2)))
+
+
 class Adan(OptimizerConfig):
     """Adaptive Nesterov momentum, which also averages the change in the gradient."""
 
     rule = adan
+    theory = replace(ADAM_THEORY, stability_limit=_adan_limit)
 
     lr: Rate = 1e-3
     betas: Annotated[

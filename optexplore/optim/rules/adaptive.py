@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['adagrad', 'Adagrad', 'rmsprop', 'RMSprop', 'adadelta', 'Adadelta']
 
-# %% ../../../nbs/optim/rules/adaptive.ipynb #0c7aab24
+# %% ../../../nbs/optim/rules/adaptive.ipynb #a38cb361
 from typing import Annotated
 
 import torch
@@ -22,6 +22,7 @@ from optexplore.optim.knobs import (
     Share,
     WeightDecay,
 )
+from ..theory import Theory, over
 
 # %% ../../../nbs/optim/rules/adaptive.ipynb #06cf393c
 def adagrad(xp: Arrays, h: Hyper, t: int, w: Array, g: Array, total: Array = 0.0) -> Update:
@@ -40,6 +41,11 @@ class Adagrad(OptimizerConfig):
 
     rule = adagrad
     torch_class = torch.optim.Adagrad
+    theory = Theory(
+        effective_rate=lambda h, t: h.lr / (1 + (t - 1) * h.lr_decay),
+        stability_limit=lambda h, t: 2 * (1 + (t - 1) * h.lr_decay) / h.lr,
+        preconditioner=lambda h, state: state["sum"].sqrt() + h.eps,
+    )
 
     lr: Rate = 1e-2
     lr_decay: Annotated[
@@ -81,6 +87,11 @@ class RMSprop(OptimizerConfig):
 
     rule = rmsprop
     torch_class = torch.optim.RMSprop
+    theory = Theory(
+        effective_rate=lambda h, t: over(h.lr, 1 - h.momentum),
+        stability_limit=lambda h, t: (2 + 2 * h.momentum) / h.lr,
+        preconditioner=lambda h, s: (s["square_avg"] - s.get("grad_avg", 0) ** 2).sqrt() + h.eps,
+    )
 
     lr: Rate = 1e-2
     alpha: Annotated[Share, Knob("Memory of the squared gradient", 0, 0.9999, "near_one")] = 0.99
@@ -114,6 +125,11 @@ class Adadelta(OptimizerConfig):
 
     rule = adadelta
     torch_class = torch.optim.Adadelta
+    theory = Theory(
+        effective_rate=lambda h, t: h.lr,
+        stability_limit=lambda h, t: 2 / h.lr,
+        preconditioner=lambda h, s: ((s["square_avg"] + h.eps) / (s["acc_delta"] + h.eps)).sqrt(),
+    )
 
     lr: Annotated[NonNegative, Knob("Multiplier of each step", 1e-3, 100, "log")] = 1.0
     rho: Annotated[Share, Knob("Memory of both averages", 0, 0.999, "near_one")] = 0.9

@@ -1,0 +1,1 @@
+from . import catalog as catalog  # which fills the table of names

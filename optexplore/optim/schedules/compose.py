@@ -49,6 +49,9 @@ class Chain(Composite):
                 )
         return self
 
+    def then(self, other: Schedule) -> Schedule:
+        return Chain(parts=(*self.parts, other))
+
     def _locate(self, step: int, clock: Clock) -> tuple[Schedule, int, Clock]:
         start = 0
         for part in self.parts[:-1]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'VERSION', 'SavedTask', 'SavedSetup', 'SavedEdit', 'Record', 'blaming', 'read_run']
 
-# %% ../../../nbs/runs/files/record.ipynb #2ec7ae11
+# %% ../../../nbs/runs/files/record.ipynb #9d5febac
 import io
 import json
 import zipfile
@@ -21,6 +21,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationEr
 
 from ...errors import OptexploreError
 from ..history import History
+from ..stepping.trainer import MAX_ACCUMULATE, MAX_STEPS, Precision
 from ...storage import PathLike, as_path
 
 FORMAT, VERSION = "optexplore.run", 2
@@ -35,9 +36,9 @@ class SavedTask(BaseModel):
 
 class SavedSetup(BaseModel):
     seed: Annotated[int, Field(ge=0, lt=2**32)]
-    planned_steps: PositiveInt
-    accumulate: PositiveInt
-    precision: Literal["fp32", "bf16", "fp16"]
+    planned_steps: Annotated[PositiveInt, Field(le=MAX_STEPS)]
+    accumulate: Annotated[PositiveInt, Field(le=MAX_ACCUMULATE)]
+    precision: Precision
     deterministic: bool
     eval_every: PositiveInt
     snapshot_mb: Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -117,9 +118,8 @@ def _table(archive: zipfile.ZipFile, name: str) -> pd.DataFrame:
     # Version 1 ended lines with "\n" alone, and left a "\r" in a name unquoted.
     ending = None if content.endswith(b"\r\n") else "\n"
     table = pd.read_csv(io.BytesIO(content), lineterminator=ending, dtype=object, na_filter=False)
-    for column in table.columns.drop(
-        "layer" if name == "layers" else []
-    ):  # exact, unlike pandas' own
+    # Python reads these numbers exactly, unlike pandas.
+    for column in table.columns.drop("layer" if name == "layers" else []):
         table[column] = [int(c) if column == "step" else float(c or "nan") for c in table[column]]
     return table
 

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['save_run', 'load_run']
 
-# %% ../../../nbs/runs/files/saved_runs.ipynb #b355d4fa
+# %% ../../../nbs/runs/files/saved_runs.ipynb #f7b6eb28
 import copy
 import functools
 import json
 import warnings
 import zipfile
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -18,20 +19,24 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from ...aliases import Device
 from ...errors import OptexploreError
 from ...optim import registry
 from ...optim.base import OptimizerConfig
+from ...optim.registry import OptimizerLike
 from ...optim.steering import check_changes
 from ...problems import task_catalog
 from ...problems.models import learnable, rider_of
 from ...problems.task import Task
 from .. import sameness
-from .packing import described, pack, unpack
+from ..devices import Environment, pick_device
 from .record import FORMAT, VERSION, Record, SavedTask, blaming, read_run
 from ..history import History
-from ..run import Run
-from ..snapshots import Snapshot
-from ..timeline import Edit, Timeline, retrace
+from ..packing import described, pack, unpack
+from ..snapshots import Snapshot, capture
+from ..stepping.model_state import Tensors
+from ..stepping.trainer import Setup, evaluate
+from ..timeline import Edit, Timeline, begin, retrace
 from ...storage import PathLike, atomic_write, csv_text
 
 # %% ../../../nbs/runs/files/saved_runs.ipynb #265195de
@@ -43,9 +48,10 @@ def _modules(model: nn.Module) -> list[str]:
     return [type(module).__name__ for module in model.modules()][1:]
 
 
-def save_run(run: Run, path: PathLike, frozen: bool = True) -> None:
-    timeline, task, shapes = run.timeline, run.task, _shapes(run.model)
-    first, now = timeline.snapshots[0], timeline.settled().capture(run.step, timeline.applied)
+def save_run(timeline: Timeline, environment: Environment, path: PathLike, frozen: bool) -> None:
+    trainer, first = timeline.settled(), timeline.snapshots[0]
+    task, shapes = trainer.task, _shapes(trainer.model)
+    now = capture(trainer, timeline.step, timeline.applied)
     unmoved = [name for name in shapes if name not in now.tensors]
     weights = now.tensors | {name: first.tensors[name] for name in unmoved if frozen}
     tensors = {f"model/{name}": tensor for name, tensor in weights.items()}
@@ -57,11 +63,11 @@ def save_run(run: Run, path: PathLike, frozen: bool = True) -> None:
         "version": VERSION,
         "task": {"name": task.name, "recipe": task.recipe, **sameness.data_of(task)},
         "shapes": shapes,
-        "modules": _modules(run.model),
-        "frozen": {name: timeline.trainer.frozen.digest(name) for name in unmoved if not frozen},
+        "modules": _modules(trainer.model),
+        "frozen": {name: trainer.frozen.digest(name) for name in unmoved if not frozen},
         "config": described(timeline.config),
-        "setup": asdict(run.setup),
-        "environment": run.environment,
+        "setup": asdict(trainer.setup),
+        "environment": environment,
         "edits": [
             {**vars(edit), "optimizer": edit.optimizer and described(edit.optimizer)}
             for edit in timeline.edits
@@ -79,47 +85,44 @@ def save_run(run: Run, path: PathLike, frozen: bool = True) -> None:
         ) from None
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("run.json", text)
-        archive.writestr("history.csv", csv_text(run.history))
-        archive.writestr("layers.csv", csv_text(run.layers))
+        archive.writestr("history.csv", csv_text(timeline.history.table()))
+        archive.writestr("layers.csv", csv_text(timeline.history.layer_table()))
         dense = {name: tensor.to_dense().contiguous() for name, tensor in tensors.items()}
         archive.writestr("tensors.safetensors", safetensors.torch.save(dense))
 
-# %% ../../../nbs/runs/files/saved_runs.ipynb #1b5ee55a
-def load_run(path: PathLike, task: Task | str | None, optimizer: Any, device: Any) -> Run:
+# %% ../../../nbs/runs/files/saved_runs.ipynb #b3438148
+def load_run(
+    path: PathLike,
+    task: Task | str | None,
+    optimizer: OptimizerLike | Sequence[OptimizerLike] | None,
+    device: Device,
+) -> tuple[Timeline, Environment]:
     record, tensors, history = read_run(path)
-    given = (
-        optimizer if isinstance(optimizer, list | tuple) else [optimizer] * (optimizer is not None)
-    )
-    config, setup = _config(record.config, given, path), record.setup.model_dump()
+    given = [] if optimizer is None else registry.several(optimizer)
+    config, setup = _config(record.config, given, path), Setup(**record.setup.model_dump())
     task = _task(record.task, record.version, task, path)
-    steps = setup.pop("planned_steps")
-
-    def start(task: Task) -> Run:
-        return Run(task, config, steps, device=device, **setup)
-
-    run = start(task)
-    if (
-        record.version == 1
-        and _shapes(run.model).keys() > record.shapes.keys()
-        and rider_of(run.model)[1] is not None
-    ):
-        run = start(_with_fixed_criterion(task, path))
-    if (_shapes(run.model), _modules(run.model)) != (record.shapes, record.modules):
-        raise OptexploreError(f"{path} was saved from another model than this task's.", "task")
-    _check_frozen(run, record, path)
+    fresh = begin(task, config, setup, pick_device(device))
+    model = fresh.trainer.model
+    learns = rider_of(model)[1] is not None and _shapes(model).keys() > record.shapes.keys()
+    if record.version == 1 and learns:
+        fresh = begin(_with_fixed_criterion(task, path), config, setup, fresh.trainer.device)
+    _check_model(fresh, record, path)
     edits = [
         Edit(e.step, e.changes, e.group, _config(e.optimizer, given, path) if e.optimizer else None)
         for e in record.edits
     ]
     with blaming(path, ours_too=True):
-        _put_back(run, record, tensors, history, edits)
-    _check_replay(run, record, path)
-    return run
+        timeline = _put_back(fresh, record, tensors, history, edits)
+    _check_replay(timeline, record, path)
+    return timeline, record.environment
 
 
-def _check_frozen(run: Run, record: Record, path: PathLike) -> None:
+def _check_model(fresh: Timeline, record: Record, path: PathLike) -> None:
+    model = fresh.trainer.model
+    if (_shapes(model), _modules(model)) != (record.shapes, record.modules):
+        raise OptexploreError(f"{path} was saved from another model than this task's.", "task")
     for name, digest in record.frozen.items():
-        if name not in record.shapes or run.timeline.trainer.frozen.digest(name) != digest:
+        if name not in record.shapes or fresh.trainer.frozen.digest(name) != digest:
             raise OptexploreError(
                 f"{path} was saved without its frozen weights, and this task's {name} is not the "
                 "one that it was trained with. Build the task on the same base model.",
@@ -128,24 +131,21 @@ def _check_frozen(run: Run, record: Record, path: PathLike) -> None:
 
 
 def _put_back(
-    run: Run, record: Record, tensors: dict[str, torch.Tensor], history: History, edits: list[Edit]
-) -> None:
-    def under(prefix: str) -> dict[str, torch.Tensor]:
+    start: Timeline, record: Record, tensors: Tensors, history: History, edits: list[Edit]
+) -> Timeline:
+    def under(prefix: str) -> Tensors:
         return {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
 
-    fresh, extras = run.timeline.snapshots[0], unpack(list(record.extra), tensors)
-    older = record.version == 1  # it kept nothing of a criterion, such as its class weights
-    absent = (
-        fresh.tensors.keys()
-        - run.model.state_dict().keys()
-        - dict(run.model.named_buffers()).keys()
-    )
-    weights = {name: fresh.tensors[name] for name in (absent if older else ())} | under("model/")
-    initial = {name: fresh.tensors[name] for name in {*record.frozen, *(absent if older else ())}}
-    initial |= {name: weights[name] for name in record.shapes if name in weights} | under(
-        "initial/"
-    )
-    timeline = Timeline(run.timeline.trainer, run.config, Snapshot(0, 0, initial, extra=extras[0]))
+    fresh, model = start.snapshots[0].tensors, start.trainer.model
+    extras = unpack(list(record.extra), tensors)
+    # Version 1 kept nothing of a criterion, such as its class weights.
+    criterions = fresh.keys() - model.state_dict().keys() - dict(model.named_buffers()).keys()
+    absent = criterions if record.version == 1 else set()
+    weights = {name: fresh[name] for name in absent} | under("model/")
+    initial = {name: fresh[name] for name in {*record.frozen, *absent}}
+    initial |= {name: weights[name] for name in record.shapes if name in weights}
+    first = Snapshot(0, 0, initial | under("initial/"), extra=extras[0])
+    timeline = Timeline(start.trainer, start.config, first)
     state = unpack(record.optimizer, tensors)
     timeline.snapshots.append(
         Snapshot(record.step, record.applied, weights, state, record.scaler, extras[1])
@@ -157,27 +157,26 @@ def _put_back(
         config = timeline.config_after(index).bare()
         config.replace(**check_changes(config, edit.changes, 0))
     timeline.settled()
-    run.timeline = timeline
+    return timeline
 
-# %% ../../../nbs/runs/files/saved_runs.ipynb #ed3437bb
-def _check_replay(run: Run, record: Record, path: PathLike) -> None:
-    timeline, older = run.timeline, record.version == 1
-    moved = sameness.changes_of_machine(record.environment, run.environment)
+# %% ../../../nbs/runs/files/saved_runs.ipynb #d6482d51
+def _check_replay(timeline: Timeline, record: Record, path: PathLike) -> None:
+    trainer, older = timeline.trainer, record.version == 1
+    moved = sameness.changes_of_machine(record.environment, sameness.environment_of(trainer))
     if moved:
         warnings.warn(f"{path} may not continue bit for bit: {'; '.join(moved)}.", stacklevel=4)
-    run.environment = record.environment
     suspects = [f"{path} was saved with another loss, model setting or optimizer than this one"]
     suspects += ["it differs because this version corrects a result that was wrong"] * older
     suspects += ["it is this machine's rounding"] * bool(moved)
     timeline.suspects = f"{', or '.join(suspects)}."
-    timeline.tolerance = sameness.tolerance(run.device, run.setup, bool(moved))
-    steps = min(run.step, 16 if older and run.setup.accumulate > 1 else 3)
+    timeline.tolerance = sameness.tolerance(trainer.device, trainer.setup, bool(moved))
+    steps = min(timeline.step, 16 if older and trainer.setup.accumulate > 1 else 3)
     timeline.doubt = retrace(timeline, steps, steps)
-    last = run.history.tail(1).filter(regex="^valid_").dropna(axis=1).to_dict("records")
-    if last and last[0] and run.task.valid and not timeline.doubt:
-        saved = {str(name).removeprefix("valid_"): value for name, value in last[0].items()}
+    last = timeline.history.table().tail(1).filter(regex="^valid_").dropna(axis=1)
+    if last.size and trainer.task.valid and not timeline.doubt:
+        saved = {str(name).removeprefix("valid_"): value for name, value in last.iloc[0].items()}
         tolerance = max(timeline.tolerance, 1e-5)
-        if found := sameness.first_difference(saved, run.evaluate(), tolerance):
+        if found := sameness.first_difference(saved, evaluate(trainer), tolerance):
             warnings.warn(
                 f"The validation in {path} cannot be compared with this task's: {found}. The "
                 f"metric or the validation data differs{', or this version corrects it' * older}.",
@@ -219,12 +218,11 @@ def _task(saved: SavedTask, version: int, given: Task | str | None, path: PathLi
     return task
 
 
-def _config(saved: dict[str, Any], given: Any, path: PathLike) -> OptimizerConfig:
+def _config(saved: dict[str, Any], given: list[OptimizerConfig], path: PathLike) -> OptimizerConfig:
     options = {key: value for key, value in saved.items() if key not in ("name", "_target_")}
-    for candidate in map(registry.optimizer, given):
-        if candidate.name == saved["name"] and candidate.to_dict().get("_target_") == saved.get(
-            "_target_"
-        ):
+    for candidate in given:
+        target = candidate.to_dict().get("_target_")
+        if (candidate.name, target) == (saved["name"], saved.get("_target_")):
             if json.loads(json.dumps(described(candidate), default=repr)) == saved:
                 return candidate
             return type(candidate)(**options)

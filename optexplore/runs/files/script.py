@@ -10,7 +10,7 @@ from itertools import groupby, pairwise
 
 import torch
 
-from ...optim.code import imports_for, to_code
+from ...optim.code import call, preamble, to_code
 from ...problems.task import Task
 from ..timeline import Edit, Timeline
 
@@ -21,22 +21,17 @@ def make_task():
 
 '''
 
-# %% ../../../nbs/runs/files/script.ipynb #6e28e24c
-def _call(function: str, *arguments: str, **options: object) -> str:
-    keywords = [f"{name}={to_code(value)}" for name, value in options.items()]
-    return f"{function}({', '.join([*arguments, *keywords])})"
-
-
+# %% ../../../nbs/runs/files/script.ipynb #377cf5b7
 def task_code(task: Task) -> str | None:
     """The call that makes a built-in task."""
-    return task.recipe and _call("ox.task", repr(task.recipe[0]), **task.recipe[1])
+    return task.recipe and call("ox.task", repr(task.recipe[0]), **task.recipe[1])
 
 
 def _edit_line(edit: Edit) -> str:
     if edit.optimizer is not None:
-        return f"run = {_call('run.fork', optimizer=edit.optimizer)}"
+        return f"run = {call('run.fork', optimizer=edit.optimizer)}"
     group = {} if edit.group is None else {"group": edit.group}
-    return _call("run.set", **edit.changes, **group)
+    return call("run.set", **edit.changes, **group)
 
 
 def script_for(task: Task, timeline: Timeline, device: torch.device) -> str:
@@ -45,8 +40,7 @@ def script_for(task: Task, timeline: Timeline, device: torch.device) -> str:
     if timeline.diverged_at is not None:
         edits = [edit for edit in timeline.edits if edit.step <= timeline.diverged_at]
     configs = [timeline.config, *(edit.optimizer for edit in edits if edit.optimizer is not None)]
-    lines = sorted({line for config in configs for line in imports_for(config)})
-    lines += ["import optexplore as ox", ""]
+    lines = [preamble(configs)]
     if task.recipe is None:
         lines += [_OWN_TASK, "task = make_task()"]
     else:
@@ -55,7 +49,7 @@ def script_for(task: Task, timeline: Timeline, device: torch.device) -> str:
     options = {name: getattr(setup, name) for name in usual if getattr(setup, name) != usual[name]}
     options |= {"steps": setup.planned_steps, "seed": setup.seed, "eval_every": setup.eval_every}
     lines.append(f"config = {to_code(timeline.config)}")
-    lines.append(f"run = {_call('ox.Run', 'task', 'config', **options, device=device.type)}")
+    lines.append(f"run = {call('ox.Run', 'task', 'config', **options, device=device.type)}")
     lines += [f"run.extend({after - before})" for before, after in pairwise(timeline.ends)]
     done = 0
     for step, together in groupby(edits, key=lambda edit: edit.step):

@@ -5,25 +5,26 @@
 # %% auto #0
 __all__ = ['is_empty', 'accumulate']
 
-# %% ../../../nbs/runs/stepping/accumulation.ipynb #3b27c067
+# %% ../../../nbs/runs/stepping/accumulation.ipynb #2e304e80
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...aliases import Batch, Scalar, Scores
 from ...errors import OptexploreError
 from ...problems.batches import batch_size_of
 from ...problems.losses import Scored
 from ...problems.models import learnable
 from ...problems.scoring import Means
 
-# %% ../../../nbs/runs/stepping/accumulation.ipynb #a03e3046
-def _on_host(count: Any) -> Any:
+# %% ../../../nbs/runs/stepping/accumulation.ipynb #33a26741
+def _on_host(count: Scalar) -> Scalar:
     return count.item() if isinstance(count, torch.Tensor) and count.is_cpu else count
 
 
-def _or(count: Any, default: Any) -> Any:
+def _or(count: Scalar, default: Scalar) -> Scalar:
     return count.where(count > 0, default) if isinstance(count, torch.Tensor) else count or default
 
 
@@ -37,11 +38,11 @@ def is_empty(scored: Scored, alone: bool) -> bool:
 
 
 def accumulate(
-    score: Callable[[Any], Scored],
-    backward: Callable[[torch.Tensor], Any],
+    score: Callable[[Batch], Scored],
+    backward: Callable[[torch.Tensor], object],
     model: nn.Module,
-    batches: Sequence[Any],
-) -> dict[str, Any]:
+    batches: Sequence[Batch],
+) -> Scores:
     """Backpropagate the joint loss. Returns it and its parts, or nothing if no batch counts."""
     alone, losses, parts = len(batches) == 1, [], Means()
     guess: Any = None

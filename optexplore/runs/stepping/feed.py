@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Feed']
 
-# %% ../../../nbs/runs/stepping/feed.ipynb #1031a3c4
+# %% ../../../nbs/runs/stepping/feed.ipynb #8d86078e
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
+from ...aliases import Batch
 from ...errors import OptexploreError
-from ...problems.batches import map_tensors, tensors_in
+from ...problems.batches import Nest, map_tensors, tensors_in
 from ...problems.data import Source
 from ...problems.randomness import derive, set_host_state
 from ...problems.samplers import Playback
@@ -26,14 +27,14 @@ class _Ahead:
 
     def __init__(self) -> None:
         self.next: tuple[int, int, int] | None = None
-        self.steps: Iterator[tuple[list[Any], Any]] = iter(())
+        self.steps: Iterator[tuple[list[Batch], Any]] = iter(())
         self.playbacks: dict[tuple[int, int], Playback] = {}
 
     def __reduce__(self) -> Any:
         return _Ahead, ()
 
-# %% ../../../nbs/runs/stepping/feed.ipynb #ea7e0632
-def _fits(tensors: Any, device: torch.device) -> bool:
+# %% ../../../nbs/runs/stepping/feed.ipynb #61d75f88
+def _fits(tensors: Batch, device: torch.device) -> bool:
     room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 1 << 30
     return device.type == "cpu" or sum(t.nbytes for t in tensors_in(tensors)) <= room
 
@@ -50,13 +51,13 @@ class Feed:
             replace(source, tensors=self.move(source.tensors)) if self.resident else source
         )
         self._ahead = _Ahead()
-        self._stream: Iterator[Any] = iter(())
+        self._stream: Iterator[Batch] = iter(())
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy reads a stream from its start."""
         return {**vars(self), "_stream": iter(())}
 
-    def move(self, batch: Any) -> Any:
+    def move(self, batch: Nest) -> Nest:
         """`batch` on the device, with its real numbers in a dtype that suits the model."""
         wide = torch.promote_types(self.dtype, torch.float32)
 
@@ -70,7 +71,7 @@ class Feed:
         batches = self.source.batches
         return None if batches is None else -(-batches // accumulate)
 
-    def batches(self, seed: int, step: int, accumulate: int = 1) -> list[Any]:
+    def batches(self, seed: int, step: int, accumulate: int = 1) -> list[Batch]:
         """The batches whose gradients make up one step, drawn under that step's seed."""
         if self.source.limit:
             return [self.move(self._next()) for _ in range(accumulate)]
@@ -84,7 +85,7 @@ class Feed:
             set_host_state(state)
         return batches if self.resident else list(map(self.move, batches))
 
-    def first(self, seed: int) -> Any:
+    def first(self, seed: int) -> Batch:
         """The first batch of step 0, loaded here, and leaving the training's place as it is."""
         if self.source.limit:
             return self.move(next(iter(self.source.stream)))
@@ -94,7 +95,7 @@ class Feed:
         """Let the workers go. They start again when they are needed."""
         self._ahead.next, self._ahead.steps = None, iter(())
 
-    def everything(self, enlarge: bool = False) -> Iterator[Any]:
+    def everything(self, enlarge: bool = False) -> Iterator[Batch]:
         """One pass. `enlarge` lets small tensors come in larger, faster batches."""
         source, size = self.source, None
         if enlarge and source.size and source.tensors is not None:
@@ -104,7 +105,7 @@ class Feed:
             self.move, _pass_by_workers(source) if has_workers(source) else source.in_order(size)
         )
 
-    def merged(self, count: int | None) -> Any:
+    def merged(self, count: int | None) -> Batch:
         """The first `count` batches of a pass, or all of them, as one. None if that cannot be."""
         if self.source.limit or self.source.batched_by == "dataset":
             return None
@@ -112,7 +113,7 @@ class Feed:
         rows = [row for part in parts for row in (part.tolist() if torch.is_tensor(part) else part)]
         return self.move(self.source.take(rows))
 
-    def _next(self) -> Any:
+    def _next(self) -> Batch:
         batch = next(self._stream, None)
         if batch is None:
             self._stream = iter(self.source.stream)
@@ -144,14 +145,14 @@ def _shuffled(
 
 def _loaded(
     source: Source, indices: Iterator[list[Any]], seed: int, first: int
-) -> Iterator[tuple[list[Any], Any]]:
+) -> Iterator[tuple[list[Batch], Any]]:
     if not has_workers(source):
         return ((list(map(source.take, each)), None) for each in indices)
     seeds = (derive(seed, "step", step) for step in itertools.count(first))
     return from_workers(source, zip(seeds, indices, strict=True))
 
 # %% ../../../nbs/runs/stepping/feed.ipynb #59f2743b
-def _pass_by_workers(source: Source) -> Iterator[Any]:
+def _pass_by_workers(source: Source) -> Iterator[Batch]:
     requests = ((0, [indices]) for indices in source.one_pass())
     for done, ((batch,), state) in enumerate(from_workers(source, requests)):
         if state is not None:

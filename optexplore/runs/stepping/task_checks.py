@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WrongModel', 'graph_of', 'check_weights', 'CheckingBackward', 'check_count']
 
-# %% ../../../nbs/runs/stepping/task_checks.ipynb #136c1290
+# %% ../../../nbs/runs/stepping/task_checks.ipynb #956739b0
 import functools
 import math
 import warnings

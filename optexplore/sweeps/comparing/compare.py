@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = ['measure_costs', 'comparing', 'compare']
 
-# %% ../../../nbs/sweeps/comparing/compare.ipynb #fdbdb211
+# %% ../../../nbs/sweeps/comparing/compare.ipynb #213a8df3
 import re
 import time
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from ...aliases import Device, Numbers
 from ...errors import OptexploreError, brief, pair, suggest, whole
 from ...optim import registry
 from ...optim.base import OptimizerConfig
 from ...optim.knobs import Knob
+from ...optim.registry import OptimizerLike, Optimizers
 from ...plots.style import distinct_colours, numbered
 from ...problems import task_catalog
 from ...problems.batches import tensors_in
@@ -27,22 +29,23 @@ from ...problems.metrics import is_high_good
 from ...problems.task import Task, maximizes
 from ...progress import bar
 from ...runs.history import read
+from ...runs.stepping.loop import Observer, train
+from ...runs.stepping.trainer import Precision
 from ...storage import PathLike, as_path
 from .. import settings as spaces
+from ..bench import Bench, make_terms, untrained_score
 from .comparison import Comparison
 from .contest import Entry, Goal, Result, next_settings
-from ..sweep import Bench, make_terms, untrained_score
+from ..dispatch import Executor
+from ..settings import Search
 from ..trials import Trial
 
-# %% ../../../nbs/sweeps/comparing/compare.ipynb #2c6a7411
-def _labelled(optimizers: Any) -> dict[str, OptimizerConfig]:
+# %% ../../../nbs/sweeps/comparing/compare.ipynb #f4973818
+def _labelled(optimizers: Optimizers | Mapping[str, OptimizerLike]) -> dict[str, OptimizerConfig]:
     if isinstance(optimizers, Mapping):
-        configs = {str(label): registry.optimizer(each) for label, each in optimizers.items()}
+        configs = {str(name): registry.optimizer(cast(Any, o)) for name, o in optimizers.items()}
     else:
-        given = [
-            registry.optimizer(o)
-            for o in (optimizers if isinstance(optimizers, list | tuple) else [optimizers])
-        ]
+        given = registry.several(optimizers)
         configs = dict(zip(numbered([type(c).__name__ for c in given]), given, strict=True))
     if len(configs) < 2:
         raise OptexploreError(
@@ -89,26 +92,27 @@ def _contest(entry: Entry, bench: Bench, goal: Goal, trials: int, seeds: int) ->
 
 def measure_costs(bench: Bench, trial: Trial) -> tuple[float, float]:
     """The median seconds of a step, alone on this machine, and the optimizer's bytes of state."""
-    trainer, times = bench.terms.trainer(bench.task, trial, bench.local), list[float]()
-    trainer.train_mode()
-    with trainer.isolated():
-        while len(times) < 30 and (len(times) < 3 or sum(times) < 1):
-            started = time.perf_counter()
-            read([trainer.step(len(times))["loss"]])
-            times.append(time.perf_counter() - started)
-    trainer.train_feed.rest()
+    trainer, starts = bench.terms.trainer(bench.task, trial, bench.local), list[float]()
+    times: list[float] = []
+
+    def enough(step: int, numbers: Numbers) -> bool:
+        read([numbers["loss"]])  # which waits for the device
+        times.append(time.perf_counter() - starts[-1])
+        return len(times) >= 3 and sum(times) >= 1
+
+    train(trainer, range(30), Observer(enough, lambda step: starts.append(time.perf_counter())))
     state = tensors_in(list(trainer.opt.state.values()))
     return float(np.median(times)), sum(t.numel() * t.element_size() for t in state)
 
 # %% ../../../nbs/sweeps/comparing/compare.ipynb #292a7779
 def comparing(
     task: Task | str,
-    optimizers: Any,
+    optimizers: Optimizers | Mapping[str, OptimizerLike],
     trials: int = 16,
     steps: int = 300,
     seeds: int = 5,
     *,
-    search: Any = ("lr",),
+    search: Search = ("lr",),
     metric: str = "loss",
     maximize: bool | None = None,
     target: float | None = None,
@@ -120,11 +124,7 @@ def comparing(
     trials, seeds = whole("trials", trials, 1), whole("seeds", seeds, 2)
     spaces.check_count(len(configs) * (trials + seeds))
     terms = make_terms(steps, 20, options.pop("accumulate", 1), options.pop("precision", "fp32"))
-    search = dict(
-        search
-        if isinstance(search, Mapping)
-        else dict.fromkeys([search] if isinstance(search, str) else search)
-    )
+    search = spaces.searched(search)
     known = {name: None for config in configs.values() for name in spaces.knobs_of(config)}
     for name in search.keys() - known.keys():
         raise OptexploreError(
@@ -143,16 +143,9 @@ def comparing(
         Entry(label, shade, _ranges(c, search), open_ended=search.get("lr", ()) is None)
         for (label, c), shade in zip(configs.items(), shades, strict=True)
     ]
-    benches = [
-        Bench(
-            task,
-            config,
-            terms,
-            store=None if store is None else as_path(store) / _folder(label),
-            **options,
-        )
-        for label, config in configs.items()
-    ]
+    folders = [None if store is None else as_path(store) / _folder(label) for label in configs]
+    pairs = zip(configs.values(), folders, strict=True)
+    benches = [Bench(task, config, terms, store=folder, **options) for config, folder in pairs]
     for entry, bench in zip(entries, benches, strict=True):
         for count in _contest(entry, bench, goal, trials, seeds):
             so_far = [replace(e, tuning=list(e.tuning), finals=list(e.finals)) for e in entries]
@@ -163,23 +156,23 @@ def comparing(
 def _folder(label: str) -> str:
     return re.sub(r"\W", "_", label)[:40] + f"-{zlib.crc32(label.encode()):08x}"
 
-
+# %% ../../../nbs/sweeps/comparing/compare.ipynb #2499a99a
 def compare(
     task: Task | str,
-    optimizers: Any,
+    optimizers: Optimizers | Mapping[str, OptimizerLike],
     trials: int = 16,
     steps: int = 300,
     seeds: int = 5,
     *,
-    search: Any = ("lr",),
+    search: Search = ("lr",),
     metric: str = "loss",
     maximize: bool | None = None,
     target: float | None = None,
-    executor: Any = None,
+    executor: Executor | None = None,
     store: PathLike | None = None,
-    device: Any = "auto",
+    device: Device = "auto",
     accumulate: int = 1,
-    precision: str = "fp32",
+    precision: Precision = "fp32",
     progress: bool = True,
 ) -> Comparison:
     """Tune each optimizer with the same budget, run its best setting on fresh seeds, and judge.
@@ -200,14 +193,9 @@ def compare(
     executor, store, device, accumulate, precision
         As for `ox.sweep`.
     """
-    options = {
-        "search": search,
-        "metric": metric,
-        "maximize": maximize,
-        "target": target,
-        "executor": executor,
-    }
-    options |= {"store": store, "device": device, "accumulate": accumulate, "precision": precision}
+    options: dict[str, Any] = {"search": search, "metric": metric, "maximize": maximize}
+    options |= {"target": target, "executor": executor, "store": store, "device": device}
+    options |= {"accumulate": accumulate, "precision": precision}
     total = len(_labelled(optimizers)) * (whole("trials", trials) + whole("seeds", seeds))
     with bar("Comparing", total, "trials", progress) as shown:
         for update in comparing(task, optimizers, trials, steps, seeds, **options):

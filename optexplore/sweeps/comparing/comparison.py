@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GOOD', 'EDGE', 'KINDS', 'Comparison']
 
-# %% ../../../nbs/sweeps/comparing/comparison.ipynb #efaa1626
+# %% ../../../nbs/sweeps/comparing/comparison.ipynb #db1947ac
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ from ...errors import OptexploreError, suggest
 from ...optim.base import OptimizerConfig
 from ...plots import sweeps as pictures
 from ...plots.grids import label_of
-from ...plots.style import Spec, layout, text, to_figure
+from ...plots.style import Drawing, Figure, Spec, layout, text, to_figure
 from ...problems.metrics import unknown_direction
 from ...storage import PathLike, write_csv
 from .contest import Entry, Goal, Result, could_catch_up
@@ -148,10 +148,10 @@ class Comparison:
         """Write the table. Names stay text in a spreadsheet."""
         write_csv(self.table, path)
 
-    def figure(self, kind: str, label: str | None = None) -> pictures.Figure:
+    def figure(self, kind: str, label: str | None = None) -> Drawing:
         return _figure(self, kind, label)
 
-    def plot(self, kind: str = "curves", label: str | None = None) -> Any:
+    def plot(self, kind: str = "curves", label: str | None = None) -> Figure:
         """A plotly figure: "curves", "rates", or for one optimizer "heat map" or "parallel"."""
         traces, layout = self.figure(kind, label)
         return to_figure(traces, layout).update_layout(showlegend=layout["showlegend"])
@@ -179,7 +179,7 @@ def _series(index: int, entry: Entry, first: int, results: list[Result]) -> Spec
     }
 
 
-def _figure(result: Comparison, kind: str, label: str | None) -> pictures.Figure:
+def _figure(result: Comparison, kind: str, label: str | None) -> Drawing:
     goal, entries = result.goal, list(enumerate(result.entries))
     labels = [entry.label for entry in result.entries]
     for given, known in ((kind, KINDS), (label or labels[0], labels)):

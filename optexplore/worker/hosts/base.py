@@ -10,7 +10,6 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -81,5 +80,5 @@ class Host:
     def work(self, interrupted: Callable[[], bool]) -> None:
         """Train until `interrupted()`."""
 
-    def report(self) -> Any:
+    def report(self) -> object:
         return self.status()

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['SAMPLES', 'GRID', 'LiveProbe', 'Allowance', 'LiveLandscape', 'LiveSharpness', 'LiveRangeTest']
 
-# %% ../../../nbs/worker/hosts/probes.ipynb #3e637ae0
+# %% ../../../nbs/worker/hosts/probes.ipynb #a54df847
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from ...analysis.curvature import Sharpness, sharpness
 from ...analysis.landscape import Landscape, Plane
 from ...analysis.probe import Probe
 from ...analysis.range_test import RangeTest, lr_find
+from ...optim.core import preconditioners
 from ...plots.curves import curve, stacked
 from ...plots.landscapes import map_traces
 from ...plots.style import axis, layout
@@ -48,7 +48,7 @@ class LiveLandscape:
         self.branch, self.measured_at = branch, 0
         self.shown: tuple[Plane, Landscape] | None = None
         self.points: dict[int, list[float]] = {}
-        self.room = trails.room_for(branch.run)
+        self.room = trails.room_for(branch.run.model)
 
     def after_step(self) -> None:
         """Keep the weights at the steps that the trail will want, to spare replaying them."""
@@ -109,7 +109,7 @@ class LiveSharpness:
     def __init__(self, branch: Branch) -> None:
         self.branch, self.measured_at = branch, 0
         self.latest: Sharpness | None = None
-        self.preconditioned = branch.run.config.name in ("adam", "adamw")
+        self.preconditioned = branch.run.config.theory.preconditioner is not None
 
     def after_step(self) -> None:
         pass
@@ -117,15 +117,16 @@ class LiveSharpness:
     def stale(self, running: bool) -> bool:
         run = self.branch.run
         gap = run.steps // 400 if running else 0
-        return abs(run.step - self.measured_at) > gap and bool(
-            run.optimizer.state or not self.preconditioned
-        )
+        if abs(run.step - self.measured_at) <= gap:
+            return False
+        return not self.preconditioned or bool(preconditioners(run.optimizer))
 
     def measure(self) -> Iterator[object]:
         run = self.branch.run
         step = self.measured_at = run.step
-        options: Any = {"preconditioned": self.preconditioned, "most_products": 60}
-        top = self.latest = sharpness(run, 1, SAMPLES, start=self.latest, **options)
+        top = self.latest = sharpness(
+            run, 1, SAMPLES, preconditioned=self.preconditioned, start=self.latest, most_products=60
+        )
         self.branch.sharpness[step] = (float(top.values[0]), top.limit or np.nan)
         yield top
 
