@@ -1,7 +1,7 @@
 """Set up optexplore in an environment of its own, and run it. Needs only Python 3.11 or newer.
 
 python run.py lab [flags]    open the dashboards; flags go to JupyterLab
-python run.py test [flags]   run the tests; flags go to pytest
+python run.py test [flags]   run the quick tests on every core; flags, such as -m slow, go to pytest
 python run.py check          run ruff, mypy and import-linter
 python run.py export         format and clean the notebooks, and export the package
 python run.py docs           build the API site in _site; needs Quarto
@@ -87,7 +87,9 @@ def commands(name: str, flags: "list[str]", settings: "dict[str, str]") -> "list
     port = [] if has_port else [f"--port={settings['port']}"]
     return {
         "lab": [["optexplore", "lab", folder, *port, *flags]],
-        "test": [["pytest", *flags]],
+        "test": [
+            ["pytest", "--numprocesses=logical", "--dist=worksteal", "-m", "not slow", *flags]
+        ],
         "check": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]],
         "export": [["ruff", "format"], ["nbdev-clean"], ["nbdev-export"]],
         "docs": [["python", "docs/build_site.py"]],
@@ -106,6 +108,8 @@ def main(words: "list[str]") -> int:
         return 0 if words[:1] in (["-h"], ["--help"]) else 2
     programs = prepare(settings, tools=words[0] not in ("lab", "doctor"))
     os.environ["PATH"] = os.pathsep.join([str(programs), os.environ.get("PATH", "")])
+    if words[0] == "test":  # a process for each core is quicker than torch's threads
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.chdir(ROOT)
     for program, *arguments in steps:
         command = [str(programs / program), *arguments]

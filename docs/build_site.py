@@ -24,14 +24,6 @@ website:
   sidebar: {style: floating}
 metadata-files: [nbdev.yml, sidebar.yml]
 """
-INDEX = """---
-title: optexplore
----
-
-Each page is the notebook that defines one module, with its reasons and examples. To see how an
-optimizer works, start with [SGD](optim/rules/sgd.ipynb) and [Adam](optim/rules/adam.ipynb). For
-training that can be rewound, start with [Runs](engine/run.ipynb).
-"""
 
 
 def make_static(notebook: Path, depth: int) -> None:
@@ -73,11 +65,7 @@ with tempfile.TemporaryDirectory() as folder:
     )
     for path in nbs.rglob("*.ipynb"):
         make_static(path, len(path.relative_to(nbs).parts) - 1)
-    for name, text in (
-        ("_quarto.yml", QUARTO),
-        ("index.qmd", INDEX),
-        ("plotly.min.js", get_plotlyjs()),
-    ):
+    for name, text in (("_quarto.yml", QUARTO), ("plotly.min.js", get_plotlyjs())):
         (nbs / name).write_text(text, "utf-8")
     subprocess.run(["nbdev-docs", "--n-workers", "0"], cwd=copy, check=True)
     shutil.rmtree(ROOT / "_site", ignore_errors=True)

@@ -60,6 +60,7 @@ from .optim.schedules.endless import (
     TimeDecay as TimeDecay,
 )
 from .optim.schedules.plateau import Plateau as Plateau
+from .optim.theory import Theory as Theory
 from .optim.wrapper import Optimizer as Optimizer
 from .problems.surface_catalog import surface as surface, surfaces as surfaces
 from .problems.task import Task as Task

@@ -23,12 +23,8 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{index}]", item) for index, item in enumerate(value[:1000]))
     elif isinstance(value, types.FunctionType):
         code, cells = value.__code__, value.__closure__ or ()
-        used = {
-            name: value.__globals__[name] for name in code.co_names if name in value.__globals__
-        }
-        used |= {
-            name: cell.cell_contents for name, cell in zip(code.co_freevars, cells, strict=True)
-        }
+        used = {name: item for name, item in value.__globals__.items() if name in code.co_names}
+        used |= dict(zip(code.co_freevars, (cell.cell_contents for cell in cells), strict=True))
         yield from ((f", which uses {name}", item) for name, item in used.items())
     elif not isinstance(value, types.ModuleType):
         attributes = {**getattr(value, "_modules", {}), **getattr(value, "__dict__", {})}

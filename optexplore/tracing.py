@@ -49,9 +49,8 @@ def compile_function(source: str, arrays: bool) -> Any:
 
 @functools.cache
 def _on_numbers(operation: str) -> Any:
-    return compile_function(
-        f"traced = lambda *a: {_FOR_ARRAYS[operation].format('a[0]', 'a[1]', 'a[2]')}", True
-    )
+    body = _FOR_ARRAYS[operation].format("a[0]", "a[1]", "a[2]")
+    return compile_function(f"traced = lambda *a: {body}", arrays=True)
 
 # %% ../nbs/tracing.ipynb #3cfc04ed
 class Untraceable(TypeError):
@@ -154,9 +153,8 @@ def write(
     inlined: dict[str, str] = {}
     statements: tuple[list[str], list[str]] = ([], [])
     for value in (value for value in tape.values.values() if uses[value.name]):
-        text = templates[value.operation].format(
-            *(inlined.get(c, c) for c in map(code_of, value.arguments))
-        )
+        operands = (inlined.get(code, code) for code in map(code_of, value.arguments))
+        text = templates[value.operation].format(*operands)
         if uses[value.name] == 1 and len(text) < 150:
             inlined[value.name] = text
         else:
@@ -168,9 +166,8 @@ def function_of(inputs: Sequence[Value], outputs: Sequence[Any], arrays: bool) -
     """A plain function from `inputs` to `outputs`."""
     fixed, varying, results = write(inputs[0].tape, outputs, arrays)
     head = f"def traced({', '.join(map(code_of, inputs))}):"
-    return compile_function(
-        "\n ".join([head, *fixed, *varying, f"return {', '.join(results)}"]), arrays
-    )
+    lines = [head, *fixed, *varying, f"return {', '.join(results)}"]
+    return compile_function("\n ".join(lines), arrays)
 
 # %% ../nbs/tracing.ipynb #ebe4bce5
 _SLOPES: dict[str, Callable[..., Any]] = {  # given the result and the arguments
@@ -205,7 +202,6 @@ def gradient(output: Value, inputs: Sequence[Value]) -> list[Any]:
             slopes = _SLOPES[value.operation](value, *value.arguments)
             for argument, slope in zip(value.arguments, slopes, strict=True):
                 if isinstance(argument, Value):
-                    shares[argument.name] = (
-                        shares.get(argument.name, 0) + shares[value.name] * slope
-                    )
+                    before = shares.get(argument.name, 0)
+                    shares[argument.name] = before + shares[value.name] * slope
     return [shares.get(value.name, 0.0) for value in inputs]

@@ -28,6 +28,11 @@ def seeded():
     torch.manual_seed(0)
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("browser") or item.get_closest_marker("install"):
+        item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA card")

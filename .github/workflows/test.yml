@@ -21,4 +21,5 @@ jobs:
         with:
           python-version: "3.11"
       - run: python run.py test
+      - run: python run.py test -m slow
       - run: python run.py check

@@ -36,7 +36,7 @@ def _inverse_root_of_preconditioner(trainer: Trainer | None, probe: Probe) -> to
     params = learnable(trainer.model).named_parameters()
     return probe.flatten({name: divisors[p].rsqrt() for name, p in params if p in divisors})
 
-# %% ../../nbs/analysis/curvature.ipynb #c5c0a692
+# %% ../../nbs/analysis/curvature.ipynb #b7af9082
 @dataclass(frozen=True, eq=False)
 class Sharpness:
     """The largest eigenvalues of the Hessian, largest first."""
@@ -61,13 +61,10 @@ class Sharpness:
 
     def __repr__(self) -> str:
         values = ", ".join(f"{value:.5g}" for value in self.values)
-        limit = (
-            "" if self.limit is None else f"; with full batches, unstable above {self.limit:.4g}"
-        )
+        limit = f"; with full batches, unstable above {self.limit:.4g}" if self.limit else ""
         how = "" if self.method == "autograd" else f", by {self.method}"
-        return (
-            f"Sharpness {values} ({'converged' if self.converged else 'NOT converged'}{how}){limit}"
-        )
+        state = "converged" if self.converged else "NOT converged"
+        return f"Sharpness {values} ({state}{how}){limit}"
 
     def _repr_html_(self) -> str:
         return f"<p>{html.escape(repr(self))}</p>"
@@ -107,27 +104,25 @@ def sharpness(
     probe = Probe(source, samples, data)
     starts = random_rows(probe, whole("k", k, 1, min(100, len(probe.weights))), seed)
     for row, guess in zip(starts, start.vectors if start else (), strict=False):
-        if any(
-            name not in guess or guess[name].shape != p.shape for name, p in probe.params.items()
-        ):
+        shapes = {name: part.shape for name, part in guess.items()}
+        if any(shapes.get(name) != param.shape for name, param in probe.params.items()):
             raise OptexploreError("start is the sharpness of another model.", "start")
         # Some noise stays, in case another direction has overtaken the old one.
         row.mul_(0.1 / row.norm()).add_(probe.flatten(guess))
     trainer = trainer_of(source)
     scale = _inverse_root_of_preconditioner(trainer, probe) if preconditioned else None
     limit = stability_limit(trainer.opt, preconditioned) if trainer else None
-    with probe.isolated(), counting("Curvature", "products"):
+    with probe.isolated(), counting("Hessian", "products"):
         hessian = Hessian(probe)
         operator = hessian if scale is None else lambda v: scale * hessian(scale * v)
-        top = top_eigenpairs(
-            operator, starts, most_products=whole("most_products", most_products, k)
-        )
+        most = whole("most_products", most_products, k)
+        top = top_eigenpairs(operator, starts, most_products=most)
     vectors = list(map(probe.unflatten, top.vectors))
     return Sharpness(
         top.values, top.converged, top.residuals, limit, top.products, vectors, hessian.method
     )
 
-# %% ../../nbs/analysis/curvature.ipynb #2b095e01
+# %% ../../nbs/analysis/curvature.ipynb #80892032
 @dataclass(frozen=True, eq=False)
 class Spectrum:
     """The two ends of the Hessian's spectrum, its trace, and a sample of the rest."""
@@ -153,13 +148,9 @@ class Spectrum:
 
     def figure(self) -> Drawing:
         x, y = self.density()
-        trace = {
-            "x": x,
-            "y": y.clip(1e-8 * y.max()),
-            "name": "density",
-            "line": {"color": PALETTE[0]},
-        }
-        return [trace], layout(xaxis=axis("eigenvalue"), yaxis=axis("density", type="log"))
+        trace = {"x": x, "y": y.clip(1e-8 * y.max()), "line": {"color": PALETTE[0]}}
+        axes = layout(xaxis=axis("eigenvalue"), yaxis=axis("density", type="log"))
+        return [{**trace, "name": "density"}], axes
 
     def __repr__(self) -> str:
         return (
@@ -178,7 +169,7 @@ def spectrum(
     square root of their number.
     """
     probe, count = Probe(source, samples, data), whole("probes", probes, 2, 1000)
-    with probe.isolated(), counting("Curvature", "products"):
+    with probe.isolated(), counting("Hessian", "products"):
         hessian = Hessian(probe)
         top = top_eigenpairs(hessian, random_rows(probe, 1, seed))
         bottom = top_eigenpairs(lambda v: -hessian(v), random_rows(probe, 1, seed))
@@ -186,12 +177,6 @@ def spectrum(
         rules = [quadrature(hessian, vector, 40) for vector in signs]
     traces = np.array([len(probe.weights) * nodes @ shares for nodes, shares in rules])
     nodes, shares = (np.concatenate(parts) for parts in zip(*rules, strict=True))
-    return Spectrum(
-        largest=float(top.values[0]),
-        most_negative=float(-bottom.values[0]),
-        converged=top.converged and bottom.converged,
-        trace=float(traces.mean()),
-        trace_error=float(traces.std(ddof=1) / np.sqrt(count)),
-        nodes=nodes,
-        shares=shares / count,
-    )
+    ends = float(top.values[0]), float(-bottom.values[0])
+    trace = float(traces.mean()), float(traces.std(ddof=1) / np.sqrt(count))
+    return Spectrum(*ends, top.converged and bottom.converged, *trace, nodes, shares / count)

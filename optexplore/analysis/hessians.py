@@ -46,9 +46,8 @@ class Hessian:
         try:
             product = (self.differences or self._by_autograd)(vector)
         except RuntimeError as error:
-            if self.differences or not any(
-                word in str(error) for word in ("derivative", "backward", "Sparse")
-            ):
+            signs = ("derivative", "backward", "Sparse")
+            if self.differences or not any(word in str(error) for word in signs):
                 raise
             self.differences, self.kept = Differences(self.probe, str(error)[:120]), None
             product = self.differences(vector)
@@ -79,9 +78,7 @@ class Hessian:
         parts, sums = probe.unflatten(vector).values(), probe.unflatten(total).values()
         for index, share in enumerate(probe.shares):
             pairs = zip(self.kept or self._gradient(self._loss(index)), parts, strict=True)
-            curved = [
-                (g, part.to(g.dtype)) for g, part in pairs if g is not None and g.requires_grad
-            ]
+            curved = [(g, v.to(g.dtype)) for g, v in pairs if g is not None and g.requires_grad]
             if curved:
                 grads, along = zip(*curved, strict=True)
                 found = torch.autograd.grad(
@@ -100,16 +97,14 @@ class Differences:
         self.probe, self.centre, reason = probe, probe.weights.double(), "they do not settle"
         try:
             self.model = copy_module(probe.model)
-            self.params = [
-                p for p in learnable(self.model).double().parameters() if p.requires_grad
-            ]
+            both = learnable(self.model).double()
+            self.params = [param for param in both.parameters() if param.requires_grad]
             self.batches = map_tensors(_as_double, probe.batches, objects=True)
             vector = torch.randn(len(self.centre), generator=torch.Generator().manual_seed(0))
             for self.step in (1e-8, 1e-2):
                 near, far = (self._product(vector.to(self.centre), self.step * k) for k in (1, 2))
-                if length_of(near - far) <= 1e-3 * length_of(near) and (
-                    near.any() or self.step > 1e-8
-                ):
+                settled = length_of(near - far) <= 1e-3 * length_of(near)
+                if settled and (near.any() or self.step > 1e-8):
                     return
         except (RuntimeError, TypeError) as error:
             reason = f"in float64 it raised: {str(error)[:120]}"
@@ -128,9 +123,8 @@ class Differences:
     @torch.enable_grad()
     def _gradient(self, offset: torch.Tensor) -> torch.Tensor:
         probe, total = self.probe, torch.zeros_like(offset)
-        for param, part in zip(
-            self.params, probe.unflatten(self.centre + offset).values(), strict=True
-        ):
+        parts = probe.unflatten(self.centre + offset).values()
+        for param, part in zip(self.params, parts, strict=True):
             param.data.copy_(part)
             param.grad = None
         reseed(0, probe.device)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_SIZE', 'FEW_POINTS', 'Landscape', 'Plane', 'sources_of', 'probe_among', 'landscape']
 
-# %% ../../nbs/analysis/landscape.ipynb #616debc5
+# %% ../../nbs/analysis/landscape.ipynb #046321da
 import math
 import warnings
 from collections import deque
@@ -25,7 +25,7 @@ from .probe import POINT_FLOPS, Data, Probe
 from .refine import refine
 from .subjects import Source, Trained, trainer_of
 from .trails import Trail, follow
-from ..errors import OptexploreError, brief, pair, positive, whole
+from ..errors import OptexploreError, one_of, pair, positive, whole
 from ..plots.landscapes import map_traces, solid
 from ..plots.style import PALETTE, Figure, Spec, axis, layout, text, to_figure
 from ..problems.models import learnable
@@ -52,26 +52,23 @@ class Landscape:
     def lines(self) -> list[Spec]:
         """Each run's path as arrays, with a name and a line style."""
         runs = [] if self.paths is None else [path for _, path in self.paths.groupby("run")]
-        return [
-            {name: path[name].to_numpy() for name in ("step", "x", "y", "loss", "plane_loss")}
-            | {
-                "name": f"run {n + 1}",
-                "line": {"color": PALETTE[(n + 1) % len(PALETTE)], "width": 2},
-            }
-            for n, path in enumerate(runs)
-        ]
+        lines: list[Spec] = []
+        for number, path in enumerate(runs, 1):
+            arrays = {name: path[name].to_numpy() for name in path.columns.drop("run")}
+            line = {"color": PALETTE[number % len(PALETTE)], "width": 2}
+            lines.append({**arrays, "name": f"run {number}", "line": line})
+        return lines
 
     def plot(self, surface: bool = False) -> Figure:
         """A contour plot with any paths, or a 3-D `surface`, as a plotly figure."""
         if surface:
-            return to_figure(
-                *solid(self.x, self.y, self.loss, self.lines(), ("d1", "d2", self.metric))
-            )
+            names = "d1", "d2", self.metric
+            return to_figure(*solid(self.x, self.y, self.loss, self.lines(), names))
         traces = map_traces(self.x, self.y, self.loss, self.metric)
         for path in self.lines():
             facts = np.stack([path.pop(name) for name in ("step", "loss", "plane_loss")], 1)
             traces.append(
-                {**path, "mode": "lines+markers", "customdata": facts, "hovertemplate": _TRUTH}
+                path | {"mode": "lines+markers", "customdata": facts, "hovertemplate": _TRUTH}
             )
         title = {"text": text(repr(self)), "font": {"size": 12}}
         return to_figure(traces, layout(title=title, xaxis=axis("d1"), yaxis=axis("d2")))
@@ -125,9 +122,8 @@ class Plane:
 
     def place(self, model: torch.nn.Module) -> list[float]:
         """The point of the plane nearest to a model's weights."""
-        offset = self.probe.flatten(dict(learnable(model).named_parameters())).sub_(
-            self.probe.weights
-        )
+        weights = self.probe.flatten(dict(learnable(model).named_parameters()))
+        offset = weights.sub_(self.probe.weights)
         return planes.project(offset[None], self.axes)[0][0].tolist()
 
     def around_paths(self) -> list[tuple[float, float]]:
@@ -141,16 +137,9 @@ class Plane:
         self, x: Floats, y: Floats, exact: bool = False, most: float = math.inf
     ) -> Iterator[Landscape]:
         """Ever finer landscapes on the grid of `x` and `y`, which are equally long."""
-        estimates = refine(
-            lambda row, column: self.value(x[column], y[row]), len(x), exact, self.seed, most
-        )
-        about = (
-            self.metric,
-            tuple(map(self.probe.unflatten, self.axes)),
-            self.paths,
-            self.explained,
-            self.probe.samples,
-        )
+        estimates = refine(lambda j, i: self.value(x[i], y[j]), len(x), exact, self.seed, most)
+        directions = tuple(map(self.probe.unflatten, self.axes))
+        about = self.metric, directions, self.paths, self.explained, self.probe.samples
         while True:
             with self.probe.isolated():  # not held across a yield, while the caller's code runs
                 estimate = next(estimates, None)
@@ -233,10 +222,7 @@ def landscape(
         raise OptexploreError(
             f"span={span:g} about centre={(x, y)} reaches past the limit of 1e30.", "span"
         )
-    if batchnorm not in ("kept", "recomputed"):
-        raise OptexploreError(
-            f"batchnorm={brief(batchnorm)} should be 'kept' or 'recomputed'.", "batchnorm"
-        )
+    one_of("batchnorm", batchnorm, ("kept", "recomputed"))
     first, runs = sources_of(source)
     walked = path or len(runs) > 1 or (isinstance(directions, str) and directions.lower() == "pca")
     if walked and not runs:

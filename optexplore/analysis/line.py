@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Line', 'line']
 
-# %% ../../nbs/analysis/line.ipynb #8a3b1f16
+# %% ../../nbs/analysis/line.ipynb #f702d2e6
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,7 +15,7 @@ import torch
 from ..aliases import Floats
 from .probe import Data, Probe
 from .subjects import Source, task_and_model
-from ..errors import OptexploreError, brief, whole
+from ..errors import one_of, whole
 from ..plots.style import PALETTE, Figure, axis, layout, to_figure
 from ..progress import counting
 from ..runs.stepping.model_state import tensors_of
@@ -55,24 +55,16 @@ def line(
 
     `batchnorm` is "interpolated", "kept" from `a`, or "recomputed" at each point.
     """
-    if batchnorm not in ("interpolated", "kept", "recomputed"):
-        raise OptexploreError(
-            f"batchnorm={brief(batchnorm)} should be 'interpolated', 'kept' or 'recomputed'.",
-            "batchnorm",
-        )
+    one_of("batchnorm", batchnorm, ("interpolated", "kept", "recomputed"))
     t = np.linspace(0, 1, whole("points", points, 2, 10_000))
     probe, (_, other, _) = Probe(a, samples, data), task_and_model(b)
     probe.check_same_model(other)
     theirs = tensors_of(other)
-    rest: dict[str, torch.Tensor] = {
-        n: p for n, p in probe.whole.named_parameters() if n not in probe.params
-    }
+    named = probe.whole.named_parameters()
+    rest: dict[str, torch.Tensor] = {name: p for name, p in named if name not in probe.params}
     rest |= dict(probe.model.named_buffers()) if batchnorm == "interpolated" else {}
-    moving = [
-        (x, x.clone(), theirs[n].to(x))
-        for n, x in rest.items()
-        if x.is_floating_point() and not torch.equal(x, theirs[n].to(x))
-    ]
+    ends = ((x, theirs[name].to(x)) for name, x in rest.items() if x.is_floating_point())
+    moving = [(x, x.clone(), last) for x, last in ends if not torch.equal(x, last)]
     for tensor, first, _ in moving:  # it may be shared with the run
         tensor.data = first.clone()
     end, losses = probe.flatten(theirs), []

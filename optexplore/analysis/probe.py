@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Data', 'CHUNK_BYTES', 'LARGE', 'POINT_FLOPS', 'uncompiled', 'Probe', 'example_cost']
 
-# %% ../../nbs/analysis/probe.ipynb #847bc4b1
+# %% ../../nbs/analysis/probe.ipynb #fea075bd
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
@@ -19,20 +19,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ..aliases import Batch
 from .subjects import Source, task_and_model
-from ..errors import OptexploreError, brief, suggest, whole
+from ..errors import OptexploreError, one_of, whole
+from ..problems import task as tasks
 from ..problems.batches import batch_size_of
 from ..problems.counts import stop_watching
 from ..problems.losses import Scored, dtype_of
 from ..problems.models import learnable, measuring_mode
 from ..problems.randomness import borrowed, reseed
-from optexplore.problems.task import (
-    Task,
-    activation_bytes,
-    needs_watching,
-    score,
-    score_all,
-    without_gradients,
-)
+from ..problems.task import Task, score, score_all, without_gradients
 from ..progress import tick
 from ..runs.stepping import task_checks
 from ..runs.stepping.feed import Feed
@@ -95,9 +89,7 @@ class Probe:
     def unflatten(self, vector: torch.Tensor) -> dict[str, torch.Tensor]:
         """A vector as views by parameter name."""
         parts = vector.split([param.numel() for param in self.params.values()])
-        return {
-            n: part.view(p.shape) for (n, p), part in zip(self.params.items(), parts, strict=True)
-        }
+        return {n: x.view(p.shape) for (n, p), x in zip(self.params.items(), parts, strict=True)}
 
     def check_same_model(self, other: nn.Module) -> None:
         models = self.whole, learnable(other)
@@ -121,7 +113,7 @@ class Probe:
             without_gradients(self.task, lambda: _recompute_statistics(self))
         return without_gradients(self.task, lambda: _measure(self, metric))
 
-
+# %% ../../nbs/analysis/probe.ipynb #05d01de6
 def _measure(probe: Probe, metric: str) -> float:
     reseed(0, probe.device)
     if metric == "loss":
@@ -129,17 +121,9 @@ def _measure(probe: Probe, metric: str) -> float:
         return sum(share * probe.score(batch).loss.item() for batch, share in pairs)
     probe.frozen.turn_to(probe.model)
     with uncompiled():
-        scores = score_all(
-            probe.task,
-            probe.model,
-            probe.batches,
-            length=len(probe.batches),
-            merged=probe.feed.merged,
-        )
-    if metric not in scores:
-        hint = suggest(metric, map(str, scores))
-        raise OptexploreError(f"The task has no metric {brief(metric)}. {hint}", "metric")
-    return float(scores[metric])
+        batches, merged = probe.batches, probe.feed.merged
+        scores = score_all(probe.task, probe.model, batches, length=len(batches), merged=merged)
+    return float(scores[one_of("metric", metric, scores)])
 
 
 def _recompute_statistics(probe: Probe) -> None:
@@ -154,8 +138,7 @@ def _recompute_statistics(probe: Probe) -> None:
 
 # %% ../../nbs/analysis/probe.ipynb #c26012d5
 def _feed(probe: Probe, data: Data) -> Feed:
-    if data not in ("train", "valid"):
-        raise OptexploreError(f"data={brief(data)} should be 'train' or 'valid'.", "data")
+    one_of("data", data, ("train", "valid"))
     source = probe.task.train if data == "train" else probe.task.valid
     if source is None:
         raise OptexploreError("This task has no validation data.", "data")
@@ -203,17 +186,14 @@ def _sample(probe: Probe, feed: Feed, samples: int) -> tuple[Feed, int]:
 def _enlargement(probe: Probe, trial: list[Batch]) -> int:
     """How many of the task's batches can go into one. `trial` is two, and then both together."""
     with uncompiled():
-        room = CHUNK_BYTES // max(1, activation_bytes(probe.task, probe.model, trial[0]))
+        room = CHUNK_BYTES // max(1, tasks.activation_bytes(probe.task, probe.model, trial[0]))
     if room < 2:
         return 1
     first, second, both = without_gradients(probe.task, lambda: list(map(probe.score, trial)))
     pairs = [(each.loss.item(), float(each.count)) for each in (first, second)]
     total, count = sum(loss * n for loss, n in pairs if n), sum(n for _, n in pairs)
-    return (
-        room
-        if count and abs(total / count - both.loss.item()) <= 1e-4 * abs(both.loss.item())
-        else 1
-    )
+    is_a_mean = count and abs(total / count - both.loss.item()) <= 1e-4 * abs(both.loss.item())
+    return room if is_a_mean else 1
 
 
 def _weighed(probe: Probe, batches: list[Batch]) -> tuple[list[Batch], list[float]]:
@@ -223,18 +203,15 @@ def _weighed(probe: Probe, batches: list[Batch]) -> tuple[list[Batch], list[floa
             task_checks.check_weights(probe.task, probe.model, probe.score(batches[0]).loss)
 
     def count_of(batch: Batch) -> tuple[float, bool]:
-        if not needs_watching(probe.task):
+        if not tasks.needs_watching(probe.task):
             return float(probe.task.count(batch)), True
         scored = probe.score(batch)
         return float(scored.count), scored.certain
 
-    counts, sure = zip(
-        *without_gradients(probe.task, lambda: list(map(count_of, batches))), strict=True
-    )
+    found = without_gradients(probe.task, lambda: list(map(count_of, batches)))
+    counts, sure = zip(*found, strict=True)
     probe.watch = not all(sure)  # from here on, only the losses are wanted
     if not any(counts):
         raise OptexploreError("No label in the sample counts. Raise samples.", "samples")
-    kept = [
-        (batch, count / sum(counts)) for batch, count in zip(batches, counts, strict=True) if count
-    ]
-    return [batch for batch, _ in kept], [share for _, share in kept]
+    kept = [batch for batch, count in zip(batches, counts, strict=True) if count]
+    return kept, [count / sum(counts) for count in counts if count]

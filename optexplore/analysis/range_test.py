@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NEARLY', 'USEFUL', 'fastai_suggestions', 'Tester', 'RangeTest', 'lr_find']
 
-# %% ../../nbs/analysis/range_test.ipynb #bcc01d18
+# %% ../../nbs/analysis/range_test.ipynb #ffd06d28
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,11 +16,11 @@ import torch
 from ..aliases import Floats, Numbers
 from .probe import Probe, example_cost, uncompiled
 from .subjects import Source, task_and_model, trainer_of
-from ..errors import OptexploreError, brief, whole
+from ..errors import OptexploreError, brief, one_of, whole
 from ..optim import registry
 from ..optim.base import OptimizerConfig
 from ..optim.registry import OptimizerLike
-from ..plots.style import PALETTE, Drawing, Figure, Spec, axis, layout, to_figure
+from ..plots.style import PALETTE, Drawing, Figure, Spec, axis, dots, layout, to_figure
 from ..problems.losses import dtype_of
 from ..problems.models import resting_layers
 from ..problems.randomness import borrowed, derive, reseed
@@ -29,13 +29,7 @@ from ..progress import counting, tick
 from ..runs.stepping.feed import Feed
 from ..runs.stepping.loop import Observer, has_exploded, train
 from ..runs.stepping.model_state import in_eval_mode
-from optexplore.runs.stepping.trainer import (
-    MAX_ACCUMULATE,
-    Precision,
-    Setup,
-    Trainer,
-    check_precision,
-)
+from ..runs.stepping.trainer import MAX_ACCUMULATE, PRECISIONS, Precision, Setup, Trainer
 
 # %% ../../nbs/analysis/range_test.ipynb #2870c77c
 def _longest_fall(losses: Floats) -> tuple[int, int]:
@@ -148,9 +142,7 @@ class RangeTest:
         for (name, rate), shade in zip(marks.items(), PALETTE[1:], strict=False):
             height = np.interp(np.log(rate), np.log(self.rates), self.losses[0])
             marker = {"color": shade, "size": 15 if name == "suggestion" else 9}
-            data.append(
-                {"x": [rate], "y": [height], "name": name, "mode": "markers", "marker": marker}
-            )
+            data.append(dots([rate], [height], marker, name=name))
         band = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "line": {"width": 0}}
         band |= {"fillcolor": PALETTE[1], "opacity": 0.15}
         shapes = [band | {"x0": self.range[0], "x1": self.range[1]}] if self.range else []
@@ -172,7 +164,7 @@ def _objection(rates: Floats, losses: Floats, least: float) -> str:
     if np.isnan(losses[:, 1]).any():
         return f"The loss blows up or is not finite even at lr={rates[1]:.1g}."
     if (losses[:, 0] - np.nanmin(losses, 1) <= least * abs(losses[:, 0]) + 1e-12).any():
-        return f"No rate lowers the loss by {least:.0%}. The model may be trained already."
+        return f"No learning rate lowers the loss by {least:.0%}. The model may be trained already."
     lowest = rates[np.nanargmin(losses, 1)]
     if lowest.max() > 30 * lowest.min():
         return f"The seeds put the best rate {lowest.max() / lowest.min():.0f} times apart."
@@ -244,22 +236,17 @@ def lr_find(
     setup = trainer.setup if trainer else Setup(seed=0, planned_steps=1)
     if accumulate is not None:
         setup = replace(setup, accumulate=whole("accumulate", accumulate, 1, MAX_ACCUMULATE))
-    setup = replace(setup, precision=check_precision(precision or setup.precision))
+    setup = replace(setup, precision=one_of("precision", precision or setup.precision, PRECISIONS))
     task, model, _ = task_and_model(source)
     slow = _is_slow(task, model, setup.accumulate)
     usual = (1, 30, 1e-6, 16) if slow else (3, 100, 1e-7, 256)
     given = zip((seeds, steps, lowest, samples), usual, strict=True)
     count, length, lowest, size = (default if value is None else value for value, default in given)
     count, length = whole("seeds", count, 1, 100), whole("steps", length, 20, 10_000)
-    if (
-        not all(isinstance(r, int | float) for r in (lowest, highest))
-        or not 0 < lowest < highest < 1e30
-    ):
-        raise OptexploreError(
-            f"lowest={brief(lowest)} and highest={brief(highest)} should be rising rates, "
-            "above 0 and below 1e30.",
-            "lowest",
-        )
+    numeric = all(isinstance(rate, int | float) for rate in (lowest, highest))
+    if not (numeric and 0 < lowest < highest < 1e30):
+        ends = f"lowest={brief(lowest)} and highest={brief(highest)}"
+        raise OptexploreError(f"{ends} should be rising rates, above 0 and below 1e30.", "lowest")
     rates, probe = np.geomspace(lowest, highest, length), Probe(source, whole("samples", size, 1))
     if "lr" not in config.hyperparameters() or not config.knobs["lr"].live:
         reason = f"{type(config).__name__} has no rate that can change during a run."
@@ -267,7 +254,7 @@ def lr_find(
     config = config.replace(schedule=None, schedules={}, lr=config.lr or 1.0)
     resting = trainer.resting if trainer else resting_layers(model, task.layer_modes)
     tester = Tester(probe, model, config, setup, resting, edits, least=0.02 if slow else 0.1)
-    with counting("Finding a rate", "steps", progress):
+    with counting("Finding a learning rate", "steps", progress):
         losses = np.array([tester.curve(rates, seed) for seed in range(count)])
         found = _suggest(tester, rates, losses)
     mean = losses.mean(0)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VERSION', 'config_text', 'save_config', 'load_config']
 
-# %% ../../nbs/configio/config_files.ipynb #37e8ca61
+# %% ../../nbs/configio/config_files.ipynb #3de28de7
 import json
 import logging
 from collections.abc import Sequence
@@ -14,18 +14,11 @@ from typing import Any
 
 import yaml
 
+from . import references
 from .blocks import entries, read_optimizer
 from .documents import parse, read_text
 from .nemo import read_nemo
-from optexplore.configio.references import (
-    ABSENT,
-    Document,
-    Key,
-    dotted,
-    overridden,
-    read_overrides,
-    spelling,
-)
+from .references import ABSENT, Document, Key, dotted, spelling
 from ..errors import OptexploreError, brief, suggest
 from ..optim import registry
 from ..optim.base import OptimizerConfig
@@ -70,16 +63,16 @@ def _load(path: Path, overrides: Sequence[str]) -> tuple[OptimizerConfig, list[s
     text = read_text(path)
     data = parse(text, is_json=path.suffix.lower() == ".json")
     block = _find_block(data)
-    for key, value in read_overrides(overrides):
+    for key, value in references.read_overrides(overrides):
         lowered = tuple(part.lower() for part in key)
         inside = lowered[: len(block or ())] == (block or ()) or lowered == ("trainer", "max_steps")
         parent = Document(data).raw(key[:-1])[1]
         if lowered[-2:-1] == ("schedule",) and isinstance(parent, str):  # written as just a name
-            data = overridden(data, key[:-1], {"name": parent})
+            data = references.overridden(data, key[:-1], {"name": parent})
         if not inside and spelling(parent, key[-1]) is ABSENT:
             hint = suggest(dotted(key), [dotted((*(block or ()), key[-1]))])
             raise OptexploreError(f"The override {dotted(key)} matches nothing in the file. {hint}")
-        data = overridden(data, key, value)
+        data = references.overridden(data, key, value)
     if block is not None:
         return read_nemo(Document(data), block)
     options = entries("", data)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reader', 'read_nemo']
 
-# %% ../../nbs/configio/nemo.ipynb #87461ae7
+# %% ../../nbs/configio/nemo.ipynb #2824124d
 from typing import Any
 
 from optexplore.configio.blocks import (

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Board', 'App', 'app']
 
-# %% ../../nbs/dashboards/app.ipynb #50e313e9
+# %% ../../nbs/dashboards/app.ipynb #f88914d6
 import functools
 from typing import Any, TypeVar
 
@@ -16,15 +16,15 @@ from .live_training.board import LiveTraining
 from .race_playground.board import Playground
 from .schedule_designer.board import ScheduleDesigner
 from .widgets.cells import belongs_to_this_cell
-from .widgets.parts import close_all_of, keep_responsive
+from .widgets.parts import Closing, keep_responsive
 from ..optim.base import OptimizerConfig
 from ..problems import task_catalog
 from ..problems.task import Task
 
 Board = TypeVar("Board", ScheduleDesigner, Arena)
 
-# %% ../../nbs/dashboards/app.ipynb #8558558d
-class App(widgets.Tab):
+# %% ../../nbs/dashboards/app.ipynb #84b24a47
+class App(Closing, widgets.Tab):
     """The tabs `playground`, `training`, `designer` and `arena`."""
 
     def __init__(self, task: Task) -> None:
@@ -61,15 +61,6 @@ class App(widgets.Tab):
             self.training.start()
         elif change.new in (2, 3):
             getattr(self, "designer" if change.new == 2 else "arena")
-
-    def close(self) -> None:
-        for tab in getattr(self, "children", ()):
-            close_all_of(tab)
-        super().close()
-        self.layout.close()
-
-    def __repr__(self) -> str:
-        return "<optexplore app: run its cell in JupyterLab to see it>"
 
 
 def app(task: Task | str = "digits-mlp") -> App:

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['SEARCHES', 'VIEWS', 'Budget', 'in_words', 'ArenaResults', 'Arena']
 
-# %% ../../nbs/dashboards/arena.ipynb #69ddf19e
+# %% ../../nbs/dashboards/arena.ipynb #4c50eabb
 import html
 import shutil
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -35,9 +34,9 @@ from ..optim.knobs import Knob, Length
 from ..optim.registry import Optimizers
 from ..plots.style import numbered
 from ..problems import task_catalog
-from ..problems.task import Task
+from ..problems.task import Task, score_names
 from ..runs.files.script import task_code
-from ..storage import PathLike, unused_path
+from ..storage import PathLike
 from ..sweeps.comparing.comparison import Comparison
 from ..sweeps.settings import knobs_of
 from ..worker.hosts.arena import ArenaHost, ArenaReport
@@ -84,16 +83,12 @@ class ArenaResults(JobBoard[ArenaHost, ArenaReport]):
         """Train one trial in live training."""
         found = self.result.entries[entry]
         trial = (found.tuning + found.finals)[place].trial
-        self.training.begin(
-            trial.config, steps=self.result.checkpoints[-1], seed=trial.seed, device=self.device
-        )
+        self._train(trial.config, trial.seed)
 
     def open_best(self) -> None:
         """Train the winner's config, or in a tie the leader's, in live training."""
         with self.problem.catching():
-            self.training.begin(
-                self._best(), steps=self.result.checkpoints[-1], seed=0, device=self.device
-            )
+            self._train(self._best(), seed=0)
 
     def save_config(self, path: PathLike) -> None:
         """Write the winner's config, or in a tie the leader's."""
@@ -113,6 +108,10 @@ class ArenaResults(JobBoard[ArenaHost, ArenaReport]):
         finally:
             for plot in plots:
                 parts.close_all_of(plot)
+
+    def _train(self, config: OptimizerConfig, seed: int) -> None:
+        steps = self.result.checkpoints[-1]
+        self.training.begin(config, steps=steps, seed=seed, device=self.device)
 
     def _best(self) -> OptimizerConfig:
         if not self.result.configs:
@@ -215,7 +214,7 @@ def _assemble(arena: Arena, ticked: int, budget: Budget) -> None:
         if ids:
             arena.open_trial(*ids)
 
-    arena.rates = Plot("Each trial's score against its rate", on_pick=pick)
+    arena.rates = Plot("Each trial's score against its learning rate", on_pick=pick)
     arena.second = Plot("Curves, or one optimizer's trials", on_pick=pick)
     arena.board = parts.styled(widgets.HTML(), "ox-results", "ox-board")
     arena.estimate, arena.saved = Note(), Note()
@@ -224,58 +223,30 @@ def _assemble(arena: Arena, ticked: int, budget: Budget) -> None:
         for index, label in enumerate(arena.offered)
     ]
     arena.panel = ConfigPanel(budget, lambda new, _: _show_estimate(arena, arena.report, new))
-    arena.search_menu = dropdown(
-        "tune", list(SEARCHES), next(iter(SEARCHES)), redraw, "What is searched"
-    )
-    metrics = list(
-        dict.fromkeys(["loss", *["accuracy"] * arena.task.classifies, *arena.task.metrics])
-    )
+    searches = list(SEARCHES)
+    arena.search_menu = dropdown("tune", searches, searches[0], redraw, "What is searched")
+    metrics = score_names(arena.task)
     arena.metric_menu = dropdown("judge by", metrics, "loss", redraw, "The validation metric")
     arena.view_menu = compact(dropdown("View", VIEWS, "curves", redraw, "The picture on the right"))
     arena.of_menu = compact(dropdown("of", ["…"], "…", redraw, "Whose trials"))
     parts.reveal(arena.of_menu, False)
-    arena.start_button = button(
-        "Start", "Run whatever is left of this comparison", arena.start, "play"
-    )
+    tip = "Run whatever is left of this comparison"
+    arena.start_button = button("Start", tip, arena.start, "play")
     arena.start_button.button_style = "primary"
     exports = [
         ("Config", "Save the best config as YAML", "winner.yaml", arena.save_config),
         ("CSV", "Save the leaderboard", "comparison.csv", lambda path: arena.result.to_csv(path)),
         ("Report", "Save a page that needs no network", "comparison.html", arena.save_html),
     ]
-    arena.arrange(
-        [
-            *(arena.start_button, arena.view_menu, arena.of_menu),
-            arena.code_button("The call for this comparison"),
-            *arena.job_row,
-        ],
-        [
-            *arena.notes,
-            parts.pictures((arena.rates, 1), (arena.second, 1)),
-            arena.board,
-        ],
-        [
-            parts.styled(widgets.Box(arena.boxes), "ox-ticks"),
-            *(
-                Note("Budget", "ox-heading"),
-                arena.panel,
-                arena.search_menu,
-                arena.metric_menu,
-                arena.estimate,
-            ),
-            parts.row(
-                button("Train the best", "Open it in live training", arena.open_best),
-                Note("or click any trial"),
-            ),
-            parts.row(
-                *(
-                    button(label, tip, partial(_export, arena, name, write), "download")
-                    for label, tip, name, write in exports
-                )
-            ),
-            arena.saved,
-        ],
-    )
+    code = arena.code_button("The call for this comparison")
+    toolbar = [arena.start_button, arena.view_menu, arena.of_menu, code, *arena.job_row]
+    stage = [*arena.notes, parts.pictures((arena.rates, 1), (arena.second, 1)), arena.board]
+    best = button("Train the best", "Open it in live training", arena.open_best)
+    side = [parts.styled(widgets.Box(arena.boxes), "ox-ticks"), Note("Budget", "ox-heading")]
+    side += [arena.panel, arena.search_menu, arena.metric_menu, arena.estimate]
+    side += [parts.row(best, Note("or click any trial"))]
+    side += [parts.row(*(arena.save_button(*export) for export in exports)), arena.saved]
+    arena.arrange(toolbar, stage, side)
 
 # %% ../../nbs/dashboards/arena.ipynb #ce8987e4
 def _draw(arena: Arena, report: ArenaReport) -> None:
@@ -293,9 +264,8 @@ def _draw(arena: Arena, report: ArenaReport) -> None:
     parts.offer(arena.of_menu, labels, label)
     parts.reveal(arena.of_menu, arena.view_menu.value != "curves")
     arena.rates.show(*result.figure("rates"), view="rates")
-    arena.second.show(
-        *result.figure(arena.view_menu.value, label), view=f"{arena.view_menu.value} {label}"
-    )
+    view = arena.view_menu.value
+    arena.second.show(*result.figure(view, label), view=f"{view} {label}")
     arena.board.value = result._repr_html_()
 
 
@@ -303,9 +273,3 @@ def _show_estimate(arena: Arena, report: ArenaReport | None, budget: Budget | No
     if report and report.pace:
         seconds = report.pace.seconds(len(arena.chosen), **vars(budget or arena.panel.config))
         arena.estimate.say(f"About {in_words(seconds)} in all.")
-
-
-def _export(arena: Arena, name: str, write: Callable[[Path], None]) -> None:
-    with arena.problem.catching():
-        write(path := unused_path(name))
-        arena.saved.say(f"Saved as {path}")

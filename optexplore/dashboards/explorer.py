@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Looking', 'LandscapeExplorer']
 
-# %% ../../nbs/dashboards/explorer.ipynb #fb0c25ba
+# %% ../../nbs/dashboards/explorer.ipynb #5738206b
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -26,10 +27,11 @@ from ..errors import OptexploreError, suggest
 from ..optim.code import call
 from ..optim.config import Config
 from ..optim.knobs import Count, Knob, Length, Positive
+from ..plots.contours import framed
 from ..plots.curves import curve, stacked
 from ..plots.landscapes import map_traces, solid
-from ..plots.style import Window, axis, layout
-from ..problems.task import Task
+from ..plots.style import Window
+from ..problems.task import Task, score_names
 from ..worker.hosts.explorer import Cut, ExplorerHost, ExplorerReport, has_path
 
 # %% ../../nbs/dashboards/explorer.ipynb #6fc9c772
@@ -128,14 +130,8 @@ class LandscapeExplorer(JobBoard[ExplorerHost, ExplorerReport]):
 
     def _look(self, looking: Looking, changed: str) -> None:
         self.window = None if changed in ("span", "seed") else self.window
-        self.ask(
-            ExplorerHost.look,
-            self._cut(looking),
-            looking.span,
-            self.window,
-            looking.size,
-            looking.exact,
-        )
+        cut = self._cut(looking)
+        self.ask(ExplorerHost.look, cut, looking.span, self.window, looking.size, looking.exact)
 
     def _redraw(self, _: object) -> None:
         if self.report:
@@ -154,19 +150,13 @@ def _assemble(
 
     board.plane_menu = menu("plane", planes, "Which two directions to look along", directions)
     board.data_menu = menu("data", ["train"] + ["valid"] * bool(task.valid), "Whose loss it is")
-    metrics = ["loss", *["accuracy"] * task.classifies, *task.metrics]
-    board.metric_menu = menu("height", list(dict.fromkeys(metrics)), "What is drawn")
+    board.metric_menu = menu("height", score_names(task), "What is drawn")
     board.panel = ConfigPanel(looking, board._look)
-    board.view_menu = parts.compact(
-        dropdown("View", ["contours", "3-D"], "contours", board._redraw, "Flat or solid")
-    )
-    board.scrubber = widgets.IntSlider(
-        board._last,
-        max=board._last or 0,
-        description="Step",
-        continuous_update=False,
-        tooltip="The step whose weights the plane passes through",
-    )
+    view = dropdown("View", ["contours", "3-D"], "contours", board._redraw, "Flat or solid")
+    board.view_menu = parts.compact(view)
+    board.scrubber = widgets.IntSlider(board._last, max=board._last or 0, continuous_update=False)
+    board.scrubber.description = "Step"
+    board.scrubber.tooltip = "The step whose weights the plane passes through"
     parts.on_edit(parts.styled(board.scrubber, "ox-grow"), lambda _: board.refresh())
     parts.reveal(board.scrubber, board._last is not None)
     board.map = Plot("The loss landscape", on_zoom=board.zoom)
@@ -175,32 +165,19 @@ def _assemble(
     board.caption, board.spectrum_note = Note(), Note()
     board.small = parts.column(board.along, board.density)
     parts.reveal(board.along, board._last is not None)
-    board.arrange(
-        [
-            board.view_menu,
-            button("Spectrum", "Measure the Hessian's eigenvalues here", board.measure_spectrum),
-            board.code_button("The call that draws this"),
-            *board.job_row,
-        ],
-        [
-            *board.notes,
-            parts.pictures((board.map, 5), (board.small, 3)),
-            board.caption,
-            board.spectrum_note,
-            parts.row(board.scrubber),
-        ],
-        [board.plane_menu, board.data_menu, board.metric_menu, board.panel],
-    )
+    measure = button("Spectrum", "Measure the Hessian's eigenvalues here", board.measure_spectrum)
+    code = board.code_button("The call that draws this")
+    stage = [*board.notes, parts.pictures((board.map, 5), (board.small, 3))]
+    stage += [board.caption, board.spectrum_note, parts.row(board.scrubber)]
+    side = [board.plane_menu, board.data_menu, board.metric_menu, board.panel]
+    board.arrange([board.view_menu, measure, code, *board.job_row], stage, side)
 
 # %% ../../nbs/dashboards/explorer.ipynb #ba497868
 def _code(board: LandscapeExplorer) -> str:
     cut, source = board._cut(board.panel.config), "source"
     if cut.step != board._last:
-        source = (
-            f"[source[0].fork(at={cut.step}), *source]"
-            if board._several
-            else f"[source.fork(at={cut.step}), source]"
-        )
+        first, rest = ("source[0]", "*source") if board._several else ("source", "source")
+        source = f"[{first}.fork(at={cut.step}), {rest}]"
     options = {"data": cut.data, "metric": cut.metric, "path": cut.step is not None}
     options |= board.panel.config.changed()
     if board.report and (land := board.report.landscape):
@@ -215,23 +192,13 @@ def _draw_landscape(board: LandscapeExplorer, land: Landscape, view: str) -> Non
         board.map.show(*solid(land.x, land.y, land.loss, paths, ("d1", "d2", land.metric)))
         board.map.draw()
     else:
-        axes = {
-            f"{key}axis": axis(title, range=[float(ticks[0]), float(ticks[-1])], showgrid=False)
-            for key, title, ticks in (("x", "d1", land.x), ("y", "d2", land.y))
-        }
-        board.map.show(map_traces(land.x, land.y, land.loss, land.metric), layout(**axes), view)
+        axes = framed(land.x, land.y, ("d1", "d2"))
+        board.map.show(map_traces(land.x, land.y, land.loss, land.metric), axes, view)
         board.map.draw(paths=paths, rings=[[0, 0]])
-    traces = [
-        curve(
-            path["step"],
-            path[key],
-            name,
-            {**path["line"], "dash": dash},
-            showlegend=path is paths[0],
-        )
-        for path in paths
-        for key, name, dash in (("loss", "true", "solid"), ("plane_loss", "on the plane", "dash"))
-    ]
+    traces, kinds = [], (("loss", "true", "solid"), ("plane_loss", "on the plane", "dash"))
+    for path, (key, name, dash) in itertools.product(paths, kinds):
+        line = path["line"] | {"dash": dash}
+        traces.append(curve(path["step"], path[key], name, line, showlegend=path is paths[0]))
     scale = "log" if land.metric == "loss" and (land.loss > 0).all() else "linear"
     legend = {"showlegend": True, "legend": {"x": 1, "xanchor": "right", "y": 1}}
     board.along.show(traces, stacked([(f"{land.metric} along the path", scale, 1)]) | legend)

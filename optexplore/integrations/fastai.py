@@ -39,12 +39,8 @@ def spread(value: Any, groups: int) -> list[Any]:
 def knob_names(config: OptimizerConfig) -> dict[str, str]:
     """Our knob for each of fastai's hyperparameter names."""
     live = [name for name, knob in config.knobs.items() if knob.live and knob.kind == "float"]
-    theirs = {
-        "weight_decay": "wd",
-        config.momentum_knob: "mom",
-        "alpha": "sqr_mom",
-        "beta2": "sqr_mom",
-    }
+    theirs = {"weight_decay": "wd", config.momentum_knob: "mom"}
+    theirs |= {"alpha": "sqr_mom", "beta2": "sqr_mom"}
     return {theirs.get(name, name): name for name in live if not name.startswith("clip_")}
 
 # %% ../../nbs/integrations/fastai.ipynb #c382c643
@@ -73,15 +69,13 @@ class FastaiOptimizer:
             for index, params in enumerate(self.param_lists):
                 exempt = {p for p in params if not self.state[p].get("do_wd", True)}
                 exempt = exempt if "wd" in self.names else set()
-                groups.append(
-                    {"name": f"{index}", "params": [p for p in params if p not in exempt]}
-                )
+                decayed = [param for param in params if param not in exempt]
+                groups.append({"name": f"{index}", "params": decayed})
                 spared = {"params": [p for p in params if p in exempt], "weight_decay": 0.0}
                 groups += [{"name": f"{index}/no_decay", **spared}] * bool(exempt)
             self._built = self.config.build(groups, **self.clock)
-            self._passed_on = [
-                {k: self.config.get(n) for k, n in self.names.items()} for _ in self.hypers
-            ]
+            start = {key: self.config.get(name) for key, name in self.names.items()}
+            self._passed_on = [dict(start) for _ in self.hypers]
         return self._built
 
     @property
@@ -110,9 +104,8 @@ class FastaiOptimizer:
         self.frozen_idx = n if n >= 0 else len(self.param_lists) + n
         for index, params in enumerate(self.param_lists):
             for param in params:
-                param.requires_grad_(
-                    index >= self.frozen_idx or self.state[param].get("force_train", False)
-                )
+                forced = self.state[param].get("force_train", False)
+                param.requires_grad_(index >= self.frozen_idx or forced)
 
     def freeze(self) -> None:
         self.freeze_to(-1)

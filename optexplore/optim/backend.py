@@ -49,10 +49,8 @@ class RuleOptimizer(torch.optim.Optimizer):
                 state = dict(self.state[param])
                 t = state.pop("step", 0) + 1
                 new, state = apply_rule(self.rule, Tensors(dtype), h, t, w, g, state)
-                self.state[param] = {
-                    k: v.clone() if v is w or v is g else v for k, v in state.items()
-                }
-                self.state[param]["step"] = t
+                state = {key: v.clone() if v is w or v is g else v for key, v in state.items()}
+                self.state[param] = state | {"step": t}
                 param.copy_(new)
 
 # %% ../../nbs/optim/backend.ipynb #f5163348
@@ -109,7 +107,10 @@ def make_safe(backend: torch.optim.Optimizer) -> None:
                 if "momentum_buffer" not in state:
                     state["momentum_buffer"] = torch.zeros_like(state["square_avg"])
 
-# %% ../../nbs/optim/backend.ipynb #8e67426c
+# %% ../../nbs/optim/backend.ipynb #baf9ba42
+_ADAM_STATE = "exp_avg", "exp_avg_sq", "step"
+
+
 def fused_adam_step(backend: torch.optim.Optimizer) -> bool:
     """Step a fused Adam or AdamW on the CPU, if it is the ordinary case. Returns whether it was."""
     calls: list[Any] = []
@@ -126,25 +127,13 @@ def fused_adam_step(backend: torch.optim.Optimizer) -> bool:
                 return False
             calls.append((group, params, grads, state))
     for group, params, grads, state in calls:
-        steps = [each["step"] for each in state]
+        means, squares, steps = ([each[key] for each in state] for key in _ADAM_STATE)
         torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
         kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+        options["beta1"], options["beta2"] = group["betas"]
         with torch.no_grad():
-            kernel(
-                params,
-                grads,
-                [each["exp_avg"] for each in state],
-                [each["exp_avg_sq"] for each in state],
-                [],
-                steps,
-                lr=group["lr"],
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                amsgrad=False,
-                maximize=group["maximize"],
-            )
+            kernel(params, grads, means, squares, [], steps, **options)
     return True
 
 

@@ -124,11 +124,8 @@ def _table(config: OptimizerConfig) -> str:
     changed, rows = config.changed(), []
     for name, knob in config.knobs.items():
         value = html.escape(repr(config.get(name)))
-        cells = (
-            name,
-            f"<b>{value}</b>" if knob.field in changed else value,
-            html.escape(knob.help),
-        )
+        shown = f"<b>{value}</b>" if knob.field in changed else value
+        cells = name, shown, html.escape(knob.help)
         rows.append("<tr>" + "".join(f'<td style="text-align:left">{c}</td>' for c in cells))
     notes = "".join(f"<p>{html.escape(note)}</p>" for note in config.notes)
     return f"<b>{html.escape(type(config).__name__)}</b><table>{''.join(rows)}</table>{notes}"

@@ -60,12 +60,9 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
     """A deep copy, but for the edits, which are many and never change."""
     edits = (state.get("optexplore") or {}).get("edits", [])
     states = [each for each in state.get("state", {}).values() if isinstance(each, dict)]
-    computed = {  # as after `backward(create_graph=True)`; `deepcopy` refuses them
-        id(value): value.detach().clone()
-        for each in states
-        for value in each.values()
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
+    # `deepcopy` refuses computed tensors, as after `backward(create_graph=True)`.
+    tensors = [v for each in states for v in each.values() if isinstance(v, torch.Tensor)]
+    computed = {id(tensor): tensor.detach().clone() for tensor in tensors if not tensor.is_leaf}
     return deepcopy(state, {id(edits): list(edits), **computed})
 
 
@@ -78,9 +75,8 @@ def portable_state(opt: Core) -> dict[str, Any]:
     state = save_state(opt)
     header = state["optexplore"]
     header["edits"] = deepcopy(header["edits"])
-    short = {
-        k: v for k, v in header.items() if k not in ("params", "training_weights", "attributes")
-    }
+    bulky = "params", "training_weights", "attributes"
+    short = {key: value for key, value in header.items() if key not in bulky}
     for group in state.get("param_groups", [])[:1]:
         group["optexplore"] = json.dumps(short, default=repr)
     return state
@@ -109,12 +105,9 @@ def _regroup_ties(opt: Core, saved: dict[str, Any], header: dict[str, Any]) -> N
         return
     uses = Counter(param for _, param in module.named_parameters(remove_duplicate=False))
     homes = {param: group["name"] for group in opt.param_groups for param in group["params"]}
-    groups = [
-        {**g, "params": [params[names[i]] for i in g["params"]]} for g in saved["param_groups"]
-    ]
-    moved = [
-        param for group in groups for param in group["params"] if homes[param] != group["name"]
-    ]
+    given = saved["param_groups"]
+    groups = [{**g, "params": [params[names[i]] for i in g["params"]]} for g in given]
+    moved = [p for group in groups for p in group["params"] if homes[p] != group["name"]]
     if moved and all(uses[param] > 1 for param in moved):
         opt.param_groups[:] = groups
         warnings.warn(
@@ -195,9 +188,8 @@ def load_state(opt: Core, state: dict[str, Any]) -> None:
 def _header_of(opt: Core, saved: dict[str, Any]) -> dict[str, Any] | None:
     """Take our own part out of a state, and refuse one that is not for this optimizer."""
     short = [group.pop("optexplore", "") for group in saved.get("param_groups", ())]
-    header: dict[str, Any] | None = saved.pop("optexplore", None) or json.loads(
-        next(filter(None, short), "null")
-    )
+    text = next(filter(None, short), "null")
+    header: dict[str, Any] | None = saved.pop("optexplore", None) or json.loads(text)
     if header and header["version"] > VERSION:
         raise OptexploreError(
             f"This state has format {header['version']}, from a newer optexplore. Please upgrade."

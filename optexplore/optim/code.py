@@ -27,9 +27,7 @@ def to_code(value: object) -> str:
     if not isinstance(value, OptimizerConfig | Schedule):
         return f"ox.{value!r}"
     cls, changed = type(value), value.changed()
-    options = [
-        f"{field}={to_code(changed[field])}" for field in value.to_dict() if field in changed
-    ]
+    options = [f"{name}={to_code(changed[name])}" for name in value.to_dict() if name in changed]
     ours = cls.__module__.startswith(("optexplore.optim.rules", "optexplore.optim.schedules"))
     if ours and "." not in cls.name and cls.__name__ in dir(optexplore):
         return f"ox.{cls.__name__}({', '.join(options)})"

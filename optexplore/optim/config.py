@@ -197,12 +197,9 @@ def _introduce(cls: type[Config]) -> None:
     fields = {field: cls.model_fields[field] for field in _own_fields_first(cls)}
     cls.knobs = {knob.name: knob for f, info in fields.items() for knob in describe(f, info)}
     empty, keyword = inspect.Parameter.empty, inspect.Parameter.KEYWORD_ONLY
-    cls.__signature__ = inspect.Signature(
-        [
-            inspect.Parameter(f, keyword, default=empty if info.is_required() else info.default)
-            for f, info in fields.items()
-        ]
-    )
+    defaults = {f: empty if info.is_required() else info.default for f, info in fields.items()}
+    parameters = [inspect.Parameter(f, keyword, default=value) for f, value in defaults.items()]
+    cls.__signature__ = inspect.Signature(parameters)
     lines = [inspect.cleandoc(cls.__doc__ or ""), "", "Parameters", "----------"]
     for field in fields:
         lines += [field, *(f"    {k.help}." for k in cls.knobs.values() if k.field == field)]

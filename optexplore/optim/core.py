@@ -49,9 +49,7 @@ class Core(torch.optim.Optimizer, Generic[OptionsT]):
     param_groups, state, defaults = _shared("param_groups"), _shared("state"), _shared("defaults")
     configured: dict[str, Any] | None = None  # the numbers that it was built with
     resumed_averaged = False  # whether `set_aside` came from a checkpoint
-    loaded_rates: list[float] | None = (
-        None  # from a load until the next step, if a scheduler may come
-    )
+    loaded_rates: list[float] | None = None  # from a load until the next step
     late_scheduler: LRScheduler | None = None
 
     def __init__(
@@ -152,9 +150,8 @@ def _add_group(opt: Core, group: dict[str, Any]) -> None:
         raise OptexploreError("The optimizer already has some of these parameters.", "params")
     dial = enrol(opt.steering, group)
     current = opt.steering.current.hyperparameters()
-    opt.backend.add_param_group(
-        {**{k: v for k, v in current.items() if k in opt.defaults}, **group}
-    )
+    usual = {name: value for name, value in current.items() if name in opt.defaults}
+    opt.backend.add_param_group(usual | group)
     opt.steering.dials.append(dial)
     opt.steering.write(opt.param_groups)
 

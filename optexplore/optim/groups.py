@@ -25,7 +25,7 @@ class Group(Config):
 
     match: Annotated[str, Field(min_length=1), Knob("A submodule, or a pattern such as '*.bias'")]
     label: Annotated[str, Knob("Its name in `opt.set(group=...)`; by default the pattern")] = ""
-    lr_mult: Annotated[NonNegative, Knob("Its rate over the config's", 1e-3, 10, "log")] = 1.0
+    lr_mult: Annotated[NonNegative, Knob("Learning rate multiplier", 1e-3, 10, "log")] = 1.0
     overrides: Annotated[dict[str, Any], Knob("Any other keyword: its own options")] = Field(
         default={}
     )

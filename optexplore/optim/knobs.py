@@ -6,21 +6,12 @@
 __all__ = ['Number', 'Positive', 'NonNegative', 'Share', 'Decay', 'Count', 'Length', 'Given', 'Held', 'Rate', 'Eps',
            'WeightDecay', 'Momentum', 'Betas', 'Maximize', 'Converted', 'Knob', 'describe']
 
-# %% ../../nbs/optim/knobs.ipynb #31104909
+# %% ../../nbs/optim/knobs.ipynb #2fcbbfe0
 import re
+import typing
 from dataclasses import dataclass, replace
 from types import NoneType, UnionType
-from typing import (
-    TYPE_CHECKING,
-    Annotated,
-    Any,
-    Generic,
-    Literal,
-    TypeVar,
-    Union,
-    get_args,
-    get_origin,
-)
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypeVar, Union
 
 from pydantic import BeforeValidator, Field
 from pydantic.fields import FieldInfo
@@ -97,22 +88,20 @@ class Knob:
 
 # %% ../../nbs/optim/knobs.ipynb #b10b800a
 Rate = Annotated[NonNegative, Knob("Learning rate: the size of each step", 1e-6, 1, "log")]
-Eps = Annotated[
-    NonNegative, Knob("Added to the divisor to keep it from zero", 1e-16, 1, "log", rare=True)
-]
-WeightDecay = Annotated[NonNegative, Knob("Pull of the weights towards zero", 1e-6, 1, "log")]
-Momentum = Annotated[Share, Knob("Share of the velocity kept each step", 0, 0.999, "near_one")]
+Eps = Annotated[NonNegative, Knob("ε: keeps the denominator from zero", 1e-16, 1, "log", rare=True)]
+WeightDecay = Annotated[NonNegative, Knob("Weight decay: a pull towards zero", 1e-6, 1, "log")]
+Momentum = Annotated[Share, Knob("Momentum: the velocity kept each step", 0, 0.999, "near_one")]
 Betas = Annotated[
     tuple[Decay, Decay],
-    Knob("Memory of the average gradient (momentum)", 0, 0.999, "near_one", name="beta1"),
-    Knob("Memory of the second average", 0, 0.9999, "near_one", name="beta2"),
+    Knob("β₁, momentum: decay of the first moment", 0, 0.999, "near_one", name="beta1"),
+    Knob("β₂: decay of the second moment", 0, 0.9999, "near_one", name="beta2"),
 ]
 Maximize = Annotated[bool, Knob("Climb the loss instead of descending it", live=False, rare=True)]
 
 # %% ../../nbs/optim/knobs.ipynb #63c763a7
 def _plain_types(annotation: Any) -> list[Any]:
     """The alternatives that an annotation allows, without their metadata."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
         return _plain_types(arguments[0])
     if origin in (Union, UnionType):
@@ -123,8 +112,8 @@ def _plain_types(annotation: Any) -> list[Any]:
 def _typed(knob: Knob, annotation: Any) -> Knob:
     types = _plain_types(annotation)
     knob = replace(knob, optional=NoneType in types)
-    if get_origin(types[0]) is Literal:
-        return replace(knob, kind="choice", choices=get_args(types[0]))
+    if typing.get_origin(types[0]) is Literal:
+        return replace(knob, kind="choice", choices=typing.get_args(types[0]))
     if float in types:
         return replace(knob, kind="float")
     if int in types:
@@ -148,7 +137,7 @@ def _ranged(knob: Knob, default: Any) -> Knob:
 def describe(field: str, info: FieldInfo) -> list[Knob]:
     """The complete knobs of a pydantic field: one, or one per element of a fixed-size tuple."""
     declared = [item for item in info.metadata if isinstance(item, Knob)]
-    parts = get_args(info.annotation) if get_origin(info.annotation) is tuple else ()
+    parts = typing.get_args(info.annotation) if typing.get_origin(info.annotation) is tuple else ()
     if not parts or Ellipsis in parts:
         knob = declared[-1] if declared else Knob(info.description or field.replace("_", " "))
         knob = _typed(replace(knob, name=field, field=field), info.annotation)

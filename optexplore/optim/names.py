@@ -49,9 +49,8 @@ class Registry(Generic[ConfigT]):
         if key not in self.classes:
             self.fill_rest()
         if key not in self.classes:
-            family = [
-                n for n in self.names() if key_for(n).partition(".")[0] == key.partition(".")[0]
-            ]
+            stem = key.partition(".")[0]
+            family = [each for each in self.names() if key_for(each).partition(".")[0] == stem]
             hint = suggest(name, family or self.names())
             raise OptexploreError(f"There is no {self.kind} called {brief(name)}. {hint}", "name")
         return self.classes[key]

@@ -39,10 +39,11 @@ class OptimizerOptions(Config):
         Knob("Schedules for other hyperparameters, by name", live=False),
     ] = cast(Any, {})
     clip_norm: Annotated[
-        Positive | None, Knob("Longest gradient allowed, over all weights", 1e-3, 100, "log")
+        Positive | None,
+        Knob("Gradient clipping: the largest norm, over all weights", 1e-3, 100, "log"),
     ] = None
     clip_value: Annotated[
-        Positive | None, Knob("Largest gradient element allowed", 1e-3, 100, "log", rare=True)
+        Positive | None, Knob("Gradient clipping: the largest element", 1e-3, 100, "log", rare=True)
     ] = None
     groups: Annotated[Converted[GroupsLike, Groups], Knob("Parameter groups", live=False)] = cast(
         Any, ()
@@ -140,9 +141,7 @@ def plateaus(config: OptimizerOptions) -> list[Plateau]:
 def group_options(config: OptimizerOptions, overrides: dict[str, Any]) -> dict[str, Any]:
     """One group's own options, checked, as whole fields."""
     own = config.hyperparameters()
-    fields = {
-        name: config.knobs[name].field if name in config.knobs else name for name in overrides
-    }
+    fields = {n: config.knobs[n].field if n in config.knobs else n for n in overrides}
     for name, field in fields.items():
         if field not in own:
             raise unknown_option(f"A group of {type(config).__name__}", name, [*own, "lr_mult"])

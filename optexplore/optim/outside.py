@@ -55,7 +55,9 @@ def _field(option: inspect.Parameter) -> tuple[Any, Any]:
     if name in _FAMILIAR and kind in (int, knobs.Number):
         return _FAMILIAR[name], float(default)
     if name == "lr" and default is None:
-        return Annotated[knobs.NonNegative | None, knobs.Knob("Rate", 1e-6, 1, "log")], None
+        return Annotated[
+            knobs.NonNegative | None, knobs.Knob("Learning rate", 1e-6, 1, "log")
+        ], None
     if name == "betas" and kind == tuple[knobs.Number, knobs.Number] and max(default) < 1:
         return knobs.Betas, default
     if kind is Any or default == math.inf:

@@ -33,9 +33,8 @@ def is_from_another(config: OptimizerOptions, defaults: Mapping[str, Any], saved
     group, cls = saved["param_groups"][0], type(config)
     options = config.hyperparameters().keys() & defaults.keys()
     decay = "decoupled_weight_decay"  # all that tells Adam from AdamW, and absent from old states
-    if options - {"fused", "maximize", decay, *group} or (_TELLTALES & group.keys()) - set(
-        defaults
-    ):
+    lacking, foreign = options - {"fused", "maximize", decay, *group}, _TELLTALES & group.keys()
+    if lacking or foreign - set(defaults):
         return True
     if "amsgrad" in group and decay in defaults and group.get(decay) == (not defaults[decay]):
         return True

@@ -194,11 +194,8 @@ class Roster:
             modules = list(self.module.modules())
             self._watched = [d for module in modules for d in (module._parameters, module._modules)]
             self._contents = [item for held in self._watched for item in held.values()]
-        return [
-            group
-            for name, held in homes.items()
-            for group in split(config, make_home(config, name, options.get(name, {})), held)
-        ]
+        made = ((make_home(config, n, options.get(n, {})), held) for n, held in homes.items())
+        return [group for home, held in made for group in split(config, home, held)]
 
     def changed(self) -> bool:
         """Whether the module has gained, lost or replaced a parameter or a submodule."""
@@ -220,9 +217,8 @@ class Roster:
 
 
 def _is_group(item: Any) -> bool:
-    return isinstance(item, Iterable | nn.Module) and not (
-        isinstance(item, torch.Tensor | str) or _is_named(item)
-    )
+    single = isinstance(item, torch.Tensor | str) or _is_named(item)
+    return isinstance(item, Iterable | nn.Module) and not single
 
 
 def in_home(group_name: str, home: str) -> bool:

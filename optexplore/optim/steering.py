@@ -202,9 +202,8 @@ def enrol(steering: Steering, group: dict[str, Any]) -> Dial:
     base, now = steering.config.lr, steering.current.lr
     ratio = group.pop("lr_mult", 1.0)
     values = {**steering.current.hyperparameters(), **group}
-    settings = {
-        k: read_knob(steering.config.knobs, values, k) for k in steering.driven if k != "lr"
-    }
+    knobs = steering.config.knobs
+    settings = {name: read_knob(knobs, values, name) for name in steering.driven if name != "lr"}
     if "lr" in group:
         rate = group["lr"] * ratio
         settings["lr"], ratio = rate * (now / base), rate / base

@@ -34,9 +34,8 @@ def over(a: Array, b: Array) -> Array:
 # %% ../../nbs/optim/theory.ipynb #37d037bd
 def second_moment_root(h: Hyper, state: State) -> Array:
     """√v̂ + ε, or None if the state has no second moment."""
-    names = [
-        name for name in ("max_exp_avg_sq", "exp_avg_sq", "square", "surprise") if name in state
-    ]
+    usual = "max_exp_avg_sq", "exp_avg_sq", "square", "surprise"
+    names = [name for name in usual if name in state]
     if not (names and hasattr(h, "betas")):
         return None
     return (state[names[0]] / (1 - h.betas[-1] ** float(state["step"]))).sqrt() + h.eps

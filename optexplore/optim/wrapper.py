@@ -227,10 +227,8 @@ def _rows(opt: Optimizer) -> list[tuple[str, str, str]]:
         own = {k: group[k] for k, v in usual.items() if k != "fused" and group.get(k, v) != v}
         own.pop("lr", None)
         rate = dial.rate(group)
-        options = [
-            *([] if rate is None else [f"lr={rate:.3g}"]),
-            *(f"{k}={v!r}" for k, v in own.items()),
-        ]
+        options = [] if rate is None else [f"lr={rate:.3g}"]
+        options += [f"{name}={value!r}" for name, value in own.items()]
         names = names_in(opt, group)
         more = f", and {len(names) - 40} more" if len(names) > 40 else ""
         rows.append((group["name"], ", ".join(options), ", ".join(names[:40]) + more))

@@ -46,17 +46,9 @@ def smooth(y: Values, window: int) -> Values:
 def curve(x: Values, y: Values, name: str, line: Spec, panel: int = 0, **more: Any) -> Spec:
     """A thinned line trace, in one of the panels of `stacked`."""
     x, y = thin(x, y)
-    return {
-        "type": "scatter",
-        "mode": "lines",
-        "x": x,
-        "y": y,
-        "name": text(name),
-        "line": line,
-        "yaxis": f"y{panel + 1}" if panel else "y",
-        "hovertemplate": "step %{x}: %{y:.4g}",
-        **more,
-    }
+    trace = {"type": "scatter", "mode": "lines", "x": x, "y": y, "name": text(name), "line": line}
+    yaxis = f"y{panel + 1}" if panel else "y"
+    return {**trace, "yaxis": yaxis, "hovertemplate": "step %{x}: %{y:.4g}", **more}
 
 
 def stacked(panels: list[tuple[str, str, float]]) -> Spec:
@@ -67,9 +59,8 @@ def stacked(panels: list[tuple[str, str, float]]) -> Spec:
         domain = [bottom + (0.035 if index < len(panels) - 1 else 0), top]
         # With more ticks, a log axis labels every digit and the labels collide.
         ticks = {"nticks": 3 if kind == "log" else 5, "tickformat": ".3~g"}
-        axes[f"yaxis{index + 1}" if index else "yaxis"] = axis(
-            title, type=kind, domain=domain, **ticks
-        )
+        key = f"yaxis{index + 1}" if index else "yaxis"
+        axes[key] = axis(title, type=kind, domain=domain, **ticks)
         top = bottom
     last = f"y{len(panels)}" if len(panels) > 1 else "y"
     return layout(xaxis=axis("step", anchor=last), **axes)

@@ -5,58 +5,45 @@
 # %% auto #0
 __all__ = ['label_of', 'grid_axis', 'on_grid', 'heat']
 
-# %% ../../nbs/plots/grids.ipynb #5943f7ea
-from typing import Any
-
+# %% ../../nbs/plots/grids.ipynb #4e0e6b97
 import numpy as np
 
+from ..aliases import Floats
 from .style import Spec, axis, text
 
-# %% ../../nbs/plots/grids.ipynb #82efba4b
-def label_of(value: Any) -> str:
+# %% ../../nbs/plots/grids.ipynb #16753de4
+def label_of(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else text(value)
 
 
-def grid_axis(name: str, values: Any) -> Spec:
+def grid_axis(name: str, values: Floats) -> Spec:
     """An axis of cell indices, labelled with up to five of the values."""
     places = sorted({round(place) for place in np.linspace(0, len(values) - 1, 5)})
     labels = [label_of(values[place]) for place in places]
-    return axis(
-        name, tickvals=places, ticktext=labels, range=[-0.5, len(values) - 0.5], showgrid=False
-    )
+    ends = [-0.5, len(values) - 0.5]
+    return axis(name, tickvals=places, ticktext=labels, range=ends, showgrid=False)
 
 
-def on_grid(values: Any, value: float) -> float:
+def on_grid(values: Floats, value: float) -> float:
     """Where a value falls among the cells."""
     order = np.argsort(values)
     return float(np.interp(value, np.asarray(values)[order], order))
 
 
-def heat(shade: Any, values: Any, x: tuple[str, Any], y: tuple[str, Any], name: str) -> list[Spec]:
+def heat(
+    shade: Floats, values: Floats, x: tuple[str, Floats], y: tuple[str, Floats], name: str
+) -> list[Spec]:
     """Traces that colour `values[j, i]` by `shade`, and mark where they are NaN."""
     columns, rows = ([f"{text(n)}={label_of(v)}" for v in ticks] for n, ticks in (x, y))
-    words = (
-        [
-            [
-                f"{c}, {r}<br>" + (f"{text(name)} {v:.3g}" if v == v else "diverged")
-                for c, v in zip(columns, line, strict=True)
-            ]
-            for r, line in zip(rows, values.tolist(), strict=True)
-        ]
-        if values.size <= 20_000
-        else None
-    )
+    words = []
+    for row, line in zip(rows, values.tolist(), strict=True) if values.size <= 20_000 else ():
+        said = (f"{text(name)} {value:.3g}" if value == value else "diverged" for value in line)
+        words.append(
+            [f"{column}, {row}<br>{end}" for column, end in zip(columns, said, strict=True)]
+        )
     common = {"type": "heatmap", "showscale": False, "hoverongaps": False}
     red = [[0, "rgba(213,60,40,0.55)"], [1, "rgba(213,60,40,0.55)"]]
     lost = np.where(np.isnan(values), 1.0, np.nan)
-    return [
-        {**common, "z": lost, "colorscale": red, "hoverinfo": "skip", "name": "diverged"},
-        {
-            **common,
-            "z": shade,
-            "colorscale": "Viridis",
-            "hoverinfo": "text",
-            "text": words,
-            "hoverongaps": True,
-        },
-    ]
+    diverged = {"z": lost, "colorscale": red, "hoverinfo": "skip", "name": "diverged"}
+    hover = {"hoverinfo": "text", "text": words or None, "hoverongaps": True}
+    return [{**common, **diverged}, {**common, "z": shade, "colorscale": "Viridis", **hover}]

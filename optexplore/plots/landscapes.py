@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['map_traces', 'solid']
 
-# %% ../../nbs/plots/landscapes.ipynb #664e4d3f
+# %% ../../nbs/plots/landscapes.ipynb #0ac80c22
 from typing import Any
 
 import numpy as np
 
 from ..aliases import Floats
 from .contours import contour, relief
-from .style import PALETTE, Drawing, Spec, layout, text
+from .style import PALETTE, Drawing, Spec, dots, layout, text
 
 # %% ../../nbs/plots/landscapes.ipynb #e57f143d
 def _hover(values: Floats, name: str) -> Spec:
@@ -26,8 +26,7 @@ def map_traces(x: Floats, y: Floats, values: Floats, name: str) -> list[Spec]:
     rows, columns = np.nonzero(np.isinf(values))
     if len(rows):
         cross = {"symbol": "x", "size": 4, "color": PALETTE[4]}
-        where = {"x": x[columns], "y": y[rows], "mode": "markers"}
-        traces.append({**where, "marker": cross, "name": "overflow"})
+        traces.append(dots(x[columns], y[rows], cross, name="overflow"))
     return traces
 
 # %% ../../nbs/plots/landscapes.ipynb #54cb0256
@@ -45,9 +44,8 @@ def solid(
     ground = {"type": "surface", "x": x, "y": y, "z": heights, "colorscale": shades}
     traces = [{**ground, "showscale": False, "opacity": 0.8, **_hover(values, names[2])}]
     for path in paths:
-        seen = (
-            (x[0] <= path["x"]) & (path["x"] <= x[-1]) & (y[0] <= path["y"]) & (path["y"] <= y[-1])
-        )
+        a, b = path["x"], path["y"]
+        seen = (x[0] <= a) & (a <= x[-1]) & (y[0] <= b) & (b <= y[-1])
         z = np.where(seen, relief(path["loss"], values, plain_log), np.nan)
         line = {"color": path["line"]["color"], "width": 6}
         where = {"x": path["x"], "y": path["y"], "z": z, "name": text(path["name"])}
@@ -56,13 +54,9 @@ def solid(
         f"{key}axis": {"title": {"text": text(name)}, "gridcolor": "#999", "showspikes": False}
         for key, name in zip("xyz", names, strict=True)
     }
-    axes["xaxis"]["range"], axes["yaxis"]["range"] = (
-        [float(x[0]), float(x[-1])],
-        [float(y[0]), float(y[-1])],
-    )
+    for key, ticks in (("xaxis", x), ("yaxis", y)):
+        axes[key]["range"] = [float(ticks[0]), float(ticks[-1])]
     axes["zaxis"]["showticklabels"] = False
-    scene = {**axes, "aspectratio": {"x": 1, "y": 1, "z": 0.6}, "camera": {"eye": _EYE}}
+    camera = {"eye": {"x": -0.8, "y": -1.5, "z": 1.25}}
+    scene = {**axes, "aspectratio": {"x": 1, "y": 1, "z": 0.6}, "camera": camera}
     return traces, layout(scene=scene, margin=dict.fromkeys("lrtb", 0))
-
-
-_EYE = {"x": -0.8, "y": -1.5, "z": 1.25}

@@ -44,6 +44,5 @@ def arrows(points: Floats, gradients: Floats, momenta: Floats | None) -> Spec:
     with np.errstate(all="ignore"):
         sizes = abs(update / pushes)
     parts = {"−gradient": -gradients, "update": update, "step size": sizes}
-    return {"x": points[:-1, 0], "y": points[:-1, 1], **parts} | (
-        {} if momenta is None else {"−momentum": -pushes}
-    )
+    parts |= {} if momenta is None else {"−momentum": -pushes}
+    return {"x": points[:-1, 0], "y": points[:-1, 1], **parts}

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Spec', 'Window', 'Drawing', 'PALETTE', 'DASHES', 'colour', 'distinct_colours', 'line_styles', 'numbered', 'text',
-           'axis', 'layout', 'to_figure']
+           'axis', 'dots', 'layout', 'to_figure']
 
 # %% ../../nbs/plots/style.ipynb #3d2ceafd
 import html
@@ -73,6 +73,11 @@ def axis(title: str = "", **options: Any) -> Spec:
     """A quiet axis."""
     heading = {"text": text(title), "standoff": 4}
     return {"title": heading, "zeroline": False, "exponentformat": "power", **options}
+
+
+def dots(x: object, y: object, marker: Spec, **options: object) -> Spec:
+    """A trace of markers."""
+    return {"type": "scatter", "mode": "markers", "x": x, "y": y, "marker": marker, **options}
 
 
 def layout(**options: Any) -> Spec:

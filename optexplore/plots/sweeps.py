@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['Ruler', 'against', 'bands', 'nearest_map', 'parallel']
 
-# %% ../../nbs/plots/sweeps.ipynb #a3975094
-from typing import Any
-
+# %% ../../nbs/plots/sweeps.ipynb #689aa89e
 import numpy as np
 
+from ..aliases import Floats
+from .curves import Values
 from .grids import label_of
-from .style import Drawing, Spec, axis, layout, text
+from .style import Drawing, Spec, axis, dots, layout, text
 
 _LEGEND = {"showlegend": True, "legend": {"orientation": "h", "y": 1, "yanchor": "bottom"}}
 
 # %% ../../nbs/plots/sweeps.ipynb #3a224e78
-def _score_axis(name: str, values: Any, maximize: bool = False) -> tuple[Spec, float]:
+def _score_axis(name: str, values: Floats, maximize: bool = False) -> tuple[Spec, float]:
     """The axis, and the height of the crosses."""
     finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.ones(1)
     if name.endswith("loss") and finite.min() > 0 and not maximize:
@@ -29,9 +29,8 @@ def against(
     series: list[Spec], x_name: str, y_name: str, log_x: bool = True, maximize: bool = False
 ) -> Drawing:
     """A point for each trial."""
-    yaxis, edge = _score_axis(
-        y_name, np.concatenate([[], *(each["y"] for each in series)]), maximize
-    )
+    scores = np.concatenate([[], *(each["y"] for each in series)])
+    yaxis, edge = _score_axis(y_name, scores, maximize)
     traces, keys = [], []
     for each in series:
         x, y = each["x"], each["y"]
@@ -40,42 +39,27 @@ def against(
             f"{text(x_name)}={label_of(a)}: " + (f"{b:.3g}" if b == b else "did not finish")
             for a, b in zip(x, y, strict=True)
         ]
-        marker = {
-            "color": each["colour"],
-            "size": 8,
-            "symbol": ["x-thin-open" if gone else "circle" for gone in lost],
-        }
-        where = {
-            "x": x if x.dtype.kind in "fi" else list(map(label_of, x)),
-            "y": np.where(lost, edge, y),
-        }
-        about = {
-            "name": text(each["name"]),
-            "hovertext": words,
-            "hoverinfo": "text+name",
-            "customdata": each.get("ids"),
-        }
-        traces.append({**where, **about, "mode": "markers", "marker": marker, "showlegend": False})
-        key = {"x": [None], "y": [None], "mode": "markers", "marker": {"color": each["colour"]}}
-        keys.append({**key, "name": about["name"]})  # or the legend shows the first trial's symbol
-    return traces + keys, layout(
-        xaxis=axis(x_name, type="log" if log_x else "-"), yaxis=yaxis, **_LEGEND
-    )
+        symbols = ["x-thin-open" if gone else "circle" for gone in lost]
+        marker, name = {"color": each["colour"], "size": 8, "symbol": symbols}, text(each["name"])
+        about = {"hovertext": words, "hoverinfo": "text+name", "customdata": each.get("ids")}
+        across = x if x.dtype.kind in "fi" else list(map(label_of, x))
+        trace = dots(across, np.where(lost, edge, y), marker, name=name, showlegend=False)
+        traces.append(trace | about)
+        # Without a key of its own, the legend would show the first trial's symbol.
+        keys.append(dots([None], [None], {"color": each["colour"]}, name=name))
+    xaxis = axis(x_name, type="log" if log_x else "-")
+    return traces + keys, layout(xaxis=xaxis, yaxis=yaxis, **_LEGEND)
 
 # %% ../../nbs/plots/sweeps.ipynb #689a0a9c
-def bands(series: list[Spec], steps: Any, y_name: str) -> Drawing:
+def bands(series: list[Spec], steps: Values, y_name: str) -> Drawing:
     """The median of each series' `curves`, in a band from the lowest seed to the highest."""
-    yaxis, _ = _score_axis(
-        y_name, np.concatenate([[], *(np.ravel(each["curves"]) for each in series)])
-    )
+    scores = np.concatenate([[], *(np.ravel(each["curves"]) for each in series)])
+    yaxis, _ = _score_axis(y_name, scores)
     traces: list[Spec] = []
     for each in series:
         low, middle, high = np.percentile(each["curves"], [0, 50, 100], axis=0)
         shared = {"mode": "lines", "name": text(each["name"]), "legendgroup": each["name"]}
-        outline = {
-            "x": np.concatenate([steps, steps[::-1]]),
-            "y": np.concatenate([low, high[::-1]]),
-        }
+        outline = {"x": np.append(steps, steps[::-1]), "y": np.append(low, high[::-1])}
         fill = {"fill": "toself", "fillcolor": each["colour"], "opacity": 0.2, "line": {"width": 0}}
         traces.append({**shared, **outline, **fill, "showlegend": False, "hoverinfo": "skip"})
         line = {"line": {"color": each["colour"]}, "customdata": each["ids"][:1] * len(steps)}
@@ -90,62 +74,37 @@ def _ruled(ruler: Ruler) -> Spec:
     return axis(ruler[0], tickvals=[0, 0.5, 1], ticktext=ruler[1], range=[0, 1], showgrid=False)
 
 
-def nearest_map(shares: Any, ranks: Any, rulers: list[Ruler], each: Spec) -> Drawing:
+def nearest_map(shares: Floats, ranks: Values, rulers: list[Ruler], each: Spec) -> Drawing:
     """Trials at `shares[:, :2]`, where a rank of 0 is the best."""
     ticks = np.linspace(0, 1, 60)
     cells = np.stack(np.meshgrid(ticks, ticks), -1)[:, :, None]
     nearest = ((cells - shares[:, :2]) ** 2).sum(-1).argmin(-1)
-    ground = {
-        "type": "heatmap",
-        "x": ticks,
-        "y": ticks,
-        "z": ranks[nearest],
-        "colorscale": "Viridis",
-    }
+    ground = {"type": "heatmap", "x": ticks, "y": ticks, "z": ranks[nearest], "hoverinfo": "skip"}
     marker = {"color": "white", "size": 7, "line": {"width": 1, "color": "black"}}
-    points = {
-        "x": shares[:, 0],
-        "y": shares[:, 1],
-        "mode": "markers",
-        "marker": marker,
-        "name": text(each["name"]),
-    }
+    points = dots(shares[:, 0], shares[:, 1], marker, name=text(each["name"]))
     about = {"customdata": each["ids"], "hovertext": each["words"], "hoverinfo": "text"}
-    traces = [{**ground, "showscale": False, "hoverinfo": "skip"}, points | about]
+    traces = [{**ground, "colorscale": "Viridis", "showscale": False}, points | about]
     return traces, layout(xaxis=_ruled(rulers[0]), yaxis=_ruled(rulers[1]))
 
 
-def parallel(shares: Any, ranks: Any, rulers: list[Ruler], each: Spec) -> Drawing:
+def parallel(shares: Floats, ranks: Values, rulers: list[Ruler], each: Spec) -> Drawing:
     """A line for each trial across all the columns of `shares`, with the best on top."""
     from plotly.colors import sample_colorscale
 
     shades = sample_colorscale("Viridis", (0.25 + 0.7 * ranks / max(1, ranks.max())).tolist())
     columns = np.arange(len(rulers))
-    traces = [
-        {
-            "x": columns,
-            "y": shares[i],
-            "mode": "lines+markers",
-            "line": {"color": shades[i], "width": 3 if ranks[i] < 3 else 1},
-        }
-        | {
-            "marker": {"size": 5},
-            "customdata": [each["ids"][i]] * len(rulers),
-            "hovertext": each["words"][i],
-            "hoverinfo": "text",
-        }
-        for i in np.argsort(-ranks)
-    ]
+    traces: list[Spec] = []
+    for i in np.argsort(-ranks):
+        line = {"color": shades[i], "width": 3 if ranks[i] < 3 else 1}
+        trace = dots(columns, shares[i], {"size": 5}, mode="lines+markers", line=line)
+        about = {"customdata": [each["ids"][i]] * len(rulers), "hovertext": each["words"][i]}
+        traces.append({**trace, **about, "hoverinfo": "text"})
     notes = [
         {"x": column, "y": height, "text": label, "showarrow": False}
         for column, (_, labels) in enumerate(rulers)
         for height, label in ((-0.06, labels[0]), (1.06, labels[2]))
     ]
-    xaxis = axis(
-        tickvals=columns.tolist(),
-        ticktext=[text(name) for name, _ in rulers],
-        range=[-0.3, len(rulers) - 0.7],
-    )
-    return traces, layout(
-        xaxis=xaxis, yaxis=axis(visible=False, range=[-0.12, 1.12]), annotations=notes
-    ) | {"margin": {"l": 10, "r": 10, "t": 20, "b": 40}}
+    names = [text(name) for name, _ in rulers]
+    xaxis = axis(tickvals=columns.tolist(), ticktext=names, range=[-0.3, len(rulers) - 0.7])
+    yaxis, margin = axis(visible=False, range=[-0.12, 1.12]), {"l": 10, "r": 10, "t": 20, "b": 40}
+    return traces, layout(xaxis=xaxis, yaxis=yaxis, annotations=notes, margin=margin)

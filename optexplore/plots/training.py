@@ -6,14 +6,14 @@
 __all__ = ['Columns', 'OWN_COLUMNS', 'part_columns', 'middle_column', 'training_layout', 'part_traces', 'training_traces',
            'layer_traces']
 
-# %% ../../nbs/plots/training.ipynb #5b1fe5ee
+# %% ../../nbs/plots/training.ipynb #89626406
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ..aliases import Column
 from .curves import Values, curve, smooth, stacked, thin
-from .style import DASHES, PALETTE, Spec, text
+from .style import DASHES, PALETTE, Spec, dots, text
 
 Columns = Mapping[Column, tuple[Values, Values]]
 
@@ -75,29 +75,19 @@ def training_traces(
     traces = [curve(steps, loss, name, line, legendgroup=name)]
     if "valid_loss" in columns:
         dotted = {**line, "dash": "dot", "width": 2}
-        traces.append(
-            curve(*thin(*columns["valid_loss"], 200), f"{name}, validation", dotted, **quiet)
-        )
+        points = thin(*columns["valid_loss"], 200)
+        traces.append(curve(*points, f"{name}, validation", dotted, **quiet))
     for panel, key in enumerate([middle_column(list(columns)), "lr"], below):
         points = thin(*columns[key], 200) if key.startswith("valid_") else columns[key]
         traces.append(curve(*points, name, line, panel, **quiet))
     traces += part_traces(columns, smoothing) if parts else []
     if marks and len(steps):
         places, labels = zip(*marks[-200:], strict=True)
-        marker = {"symbol": "diamond", "size": 10, "color": line["color"]}
-        traces.append(
-            {
-                "type": "scatter",
-                "mode": "markers",
-                "name": "edit",
-                "x": np.array(places),
-                "y": np.interp(places, steps, loss),
-                "hovertext": [text(label) for label in labels],
-                "hovertemplate": "step %{x}: %{hovertext}<extra></extra>",
-                "marker": {**marker, "line": {"width": 1.5, "color": "white"}},
-                **quiet,
-            }
-        )
+        edge = {"width": 1.5, "color": "white"}
+        marker = {"symbol": "diamond", "size": 10, "color": line["color"], "line": edge}
+        diamonds = dots(np.array(places), np.interp(places, steps, loss), marker, name="edit")
+        hover = {"hovertemplate": "step %{x}: %{hovertext}<extra></extra>"}
+        traces.append({**diamonds, "hovertext": list(map(text, labels)), **hover, **quiet})
     return traces
 
 # %% ../../nbs/plots/training.ipynb #580b5a39

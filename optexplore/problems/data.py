@@ -140,13 +140,8 @@ def _from_loader(name: str, loader: Any) -> Source:
     if isinstance(dataset, torch_data.IterableDataset):
         return Source(loader.batch_size or 1, stream=loader, limit="its dataset is iterable")
     workers = {key: getattr(loader, key) for key in _WORKERS.split()} if loader.num_workers else {}
-    source = Source(
-        loader.batch_size or 1,
-        _length(dataset),
-        dataset=dataset,
-        collate=loader.collate_fn,
-        workers=workers,
-    )
+    source = Source(loader.batch_size or 1, _length(dataset), dataset=dataset)
+    source = replace(source, collate=loader.collate_fn, workers=workers)
     shuffled = type(sampler) is torch_data.RandomSampler and not sampler.replacement
     plain = shuffled or type(sampler) is torch_data.SequentialSampler
     if plain and loader.batch_size is not None and len(sampler) == source.size:
@@ -163,9 +158,8 @@ def _from_loader(name: str, loader: Any) -> Source:
 def _with_sampler(name: str, source: Source, loader: Any) -> Source:
     whole_batches = loader.batch_sampler is None
     try:
-        sampler = copy_sampler(
-            loader.sampler if whole_batches else loader.batch_sampler, loader.dataset
-        )
+        given = loader.sampler if whole_batches else loader.batch_sampler
+        sampler = copy_sampler(given, loader.dataset)
     except (TypeError, RuntimeError):
         return Source(source.batch_size, stream=loader, limit="its sampler cannot be copied")
     source = replace(source, sampler=sampler)
@@ -244,9 +238,8 @@ def tensor_bytes(tensor: torch.Tensor) -> memoryview:
     dense = tensor.detach().cpu()
     if dense.layout != torch.strided:
         entries = dense.to_sparse().coalesce()
-        dense = torch.cat(
-            [entries.indices().flatten().double(), entries.values().flatten().double()]
-        )
+        parts = entries.indices(), entries.values()
+        dense = torch.cat([part.flatten().double() for part in parts])
     return dense.contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 

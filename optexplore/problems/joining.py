@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Column', 'joined']
 
-# %% ../../nbs/problems/joining.ipynb #45804c0a
+# %% ../../nbs/problems/joining.ipynb #f5821924
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .batches import map_tensors, tensors_in
+from .batches import refilled, tensors_in
 
 Column = Sequence[torch.Tensor]  # the same tensor in each batch
 
@@ -32,12 +32,7 @@ def _padded(column: Column, ignored: int) -> list[torch.Tensor]:
         padded[-1][tuple(map(slice, tensor.shape))] = tensor
     return padded
 
-# %% ../../nbs/problems/joining.ipynb #82fa6d7a
-def _refilled(nest: Any, tensors: Column) -> Any:
-    fresh = iter(tensors)
-    return map_tensors(lambda _: next(fresh), nest)
-
-
+# %% ../../nbs/problems/joining.ipynb #db30b5a1
 def _is_all_tensors(nest: Any) -> bool:
     if isinstance(nest, tuple | list | dict):
         return all(map(_is_all_tensors, nest.values() if isinstance(nest, dict) else nest))
@@ -61,10 +56,10 @@ def joined(batches: Sequence[Any], value: Callable[[Any], float], ignored: int) 
         return None
     columns = list(zip(*rows, strict=True))
     if all(len({tensor.shape[1:] for tensor in column}) == 1 for column in columns):
-        return _refilled(batches[0], list(map(torch.cat, columns)))
+        return refilled(batches[0], list(map(torch.cat, columns)))
     for way in (_folded, _padded):
         even = [way(column, ignored) for column in columns]
         pairs = zip(batches, zip(*even, strict=True), strict=True)
-        if all(_agree(value, batch, _refilled(batch, row)) for batch, row in pairs):
-            return _refilled(batches[0], list(map(torch.cat, even)))
+        if all(_agree(value, batch, refilled(batch, row)) for batch, row in pairs):
+            return refilled(batches[0], list(map(torch.cat, even)))
     return None

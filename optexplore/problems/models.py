@@ -52,12 +52,8 @@ def copy_module(
     """A deep copy without gradients, and perhaps with another `rider`. `shared` are not copied."""
     mark, criterion = rider or rider_of(model)
     modules = [*model.modules(), *(criterion.modules() if criterion is not None else ())]
-    ready: dict[int, Any] = {
-        id(value): value.detach().clone()
-        for module in modules
-        for value in vars(module).values()
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
+    held = [v for module in modules for v in vars(module).values() if isinstance(v, torch.Tensor)]
+    ready: dict[int, Any] = {id(each): each.detach().clone() for each in held if not each.is_leaf}
     ready |= {id(param): nn.Parameter(param.data, requires_grad=False) for param in shared}
     try:
         twin, criterion = copy.deepcopy((model, criterion), ready)
@@ -81,9 +77,8 @@ def _minds_its_mode(module: nn.Module) -> bool:
     rates = [value for name, value in vars(module).items() if "drop" in name]
     if isinstance(module, nn.modules.dropout._DropoutNd):
         rates = [module.p]
-    return isinstance(module, nn.modules.batchnorm._BatchNorm) or any(
-        isinstance(rate, float) and rate > 0 for rate in rates
-    )
+    drops = any(isinstance(rate, float) and rate > 0 for rate in rates)
+    return drops or isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
 def resting_layers(model: nn.Module, modes: LayerModes) -> set[str]:

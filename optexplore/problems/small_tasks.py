@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pair', 'mlp', 'digits_mlp', 'digits_cnn', 'decision_boundary', 'spirals']
 
-# %% ../../nbs/problems/small_tasks.ipynb #c995105f
+# %% ../../nbs/problems/small_tasks.ipynb #0dd5f05e
 import functools
 import math
 from itertools import pairwise
@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from ..errors import whole
-from ..plots.style import PALETTE, Drawing, axis, layout
+from ..plots.style import PALETTE, Drawing, axis, dots, layout
 from .task import Task
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -38,9 +38,8 @@ def _digits(*shape: int) -> tuple[Pair, Pair]:
 
 def digits_mlp(hidden: int = 128, batch_size: int = 64) -> Task:
     """A one-hidden-layer network on 8x8 handwritten digits."""
-    return Task(
-        functools.partial(mlp, 64, whole("hidden", hidden, 1), 10), *_digits(64), batch_size
-    )
+    model = functools.partial(mlp, 64, whole("hidden", hidden, 1), 10)
+    return Task(model, *_digits(64), batch_size)
 
 
 def _small_cnn() -> nn.Module:
@@ -74,9 +73,7 @@ def decision_boundary(points: Pair, model: nn.Module) -> Drawing:
     data = [{**field, "zmax": 1, "colorscale": shades, "zsmooth": "best", "showscale": False}]
     for label in (0, 1):
         x, y = np.asarray(points[0][points[1] == label][:150].T)
-        data.append(
-            {"x": x, "y": y, "mode": "markers", "marker": {"size": 5, "color": PALETTE[label]}}
-        )
+        data.append(dots(x, y, {"size": 5, "color": PALETTE[label]}))
     hidden = axis(visible=False, range=[-2.3, 2.3], constrain="domain")
     return data, layout(xaxis=hidden, yaxis={**hidden, "scaleanchor": "x"}, hovermode=False)
 

@@ -40,54 +40,38 @@ _CLASSICS = (
         "rosenbrock",
         "(1 - x)^2 + 100(y - x^2)^2",
         "A narrow, curved valley: easy to find, and slow to follow.",
-        (-2, 2),
-        (-1, 3),
-        (-0.5, 2.6),
-        ((1, 1),),
+        *((-2, 2), (-1, 3), (-0.5, 2.6), ((1, 1),)),
     ),
     Surface(
         "beale",
         "(1.5 - x + xy)^2 + (2.25 - x + xy^2)^2 + (2.625 - x + xy^3)^2",
         "Walls a million times steeper than the floor. No one rate suits both.",
-        (-1, 4.5),
-        (-3, 2),
-        (0.5, -2.4),
-        ((3, 0.5),),
+        *((-1, 4.5), (-3, 2), (0.5, -2.4), ((3, 0.5),)),
     ),
     Surface(
         "himmelblau",
         "(x^2 + y - 11)^2 + (x + y^2 - 7)^2",
         "Four equally good minima. Which one you get depends on the start and the optimizer.",
-        (-5, 5),
-        (-5, 5),
-        (-0.4, -4.6),
+        *((-5, 5), (-5, 5), (-0.4, -4.6)),
         ((3, 2), (-2.805118, 3.131313), (-3.779310, -3.283186), (3.584428, -1.848127)),
     ),
     Surface(
         "rastrigin",
         "20 + x^2 - 10cos(2πx) + y^2 - 10cos(2πy)",
         "A bowl full of pits. Small steps stop in the first; large ones see only the bowl.",
-        (-4, 4),
-        (-4, 4),
-        (-3.4, 2.6),
-        ((0, 0),),
+        *((-4, 4), (-4, 4), (-3.4, 2.6), ((0, 0),)),
     ),
     Surface(
         "ackley",
         "20 + e - 20exp(-0.2sqrt((x^2 + y^2)/2 + 1e-300)) - exp((cos(2πx) + cos(2πy))/2)",
         "Ripples hide the slope towards one deep hole. Momentum averages them out.",
-        (-4, 4),
-        (-4, 4),
-        (-3.4, 2.6),
-        ((0, 0),),
+        *((-4, 4), (-4, 4), (-3.4, 2.6), ((0, 0),)),
     ),
     Surface(
         "six-hump-camel",
         "(4 - 2.1x^2 + x^4/3)x^2 + xy + (4y^2 - 4)y^2",
         "Six minima, of which two are the best. It takes speed to roll through the others.",
-        (-2.2, 2.2),
-        (-1.3, 1.3),
-        (-2.05, -1.1),
+        *((-2.2, 2.2), (-1.3, 1.3), (-2.05, -1.1)),
         ((0.089842, -0.712656), (-0.089842, 0.712656)),
     ),
 )
@@ -98,56 +82,38 @@ _TRAPS = (
         "ravine",
         "(x^2 + 50y^2)/2",
         "A quadratic along the axes, where a rate for each weight is a perfect cure.",
-        (-3, 1.5),
-        (-1.5, 1.5),
-        (-2.5, 1.0),
-        ((0, 0),),
+        *((-3, 1.5), (-1.5, 1.5), (-2.5, 1.0), ((0, 0),)),
         curvature=50,
     ),
     Surface(
         "saddle",
         "x^2/2 + (y^2 - 1)^2/4",
         "The gradient fades near the saddle. Dividing by its size gets away sooner.",
-        (-2, 1),
-        (-1.6, 1.6),
-        (-1.8, 1e-4),
-        ((0, 1), (0, -1)),
+        *((-2, 1), (-1.6, 1.6), (-1.8, 1e-4), ((0, 1), (0, -1))),
     ),
     Surface(
         "plateau",
         "1 - exp(-x^2 - y^2)",
         "Almost no slope at the start. A rate that crosses the flat is too high for the hole.",
-        (-3, 2),
-        (-2, 3),
-        (-2.2, 1.5),
-        ((0, 0),),
+        *((-3, 2), (-2, 3), (-2.2, 1.5), ((0, 0),)),
     ),
     Surface(
         "cliff",
         "((x - 2)^2 + y^2)/10 + 3sigmoid(-30x)",
         "One huge gradient throws descent far away. Clipping is the cure.",
-        (-3, 4),
-        (-2.5, 2.5),
-        (-2.5, 1.8),
-        ((2, 0),),
+        *((-3, 4), (-2.5, 2.5), (-2.5, 1.8), ((2, 0),)),
     ),
     Surface(
         "non-smooth-valley",
         "4|y - x/2| + |x|/2",
         "The gradient never shrinks, so only a decaying rate comes to rest.",
-        (-3, 2),
-        (-2, 2),
-        (-2.6, 1.0),
-        ((0, 0),),
+        *((-3, 2), (-2, 2), (-2.6, 1.0), ((0, 0),)),
     ),
     Surface(
         "sharp-and-flat",
         "(1 - exp(-12((x + 1)^2 + y^2)))(1 - exp(-((x - 1.2)^2 + y^2)/4))",
         "Two minima of equal depth. A high rate, or noise, cannot stay in the sharp one.",
-        (-2.5, 3),
-        (-2, 2),
-        (-1.5, 0.25),
-        ((-1, 0), (1.2, 0)),
+        *((-2.5, 3), (-2, 2), (-1.5, 0.25), ((-1, 0), (1.2, 0))),
     ),
 )
 SURFACES = {built_in.name: built_in for built_in in (quadratic(), *_CLASSICS, *_TRAPS)}
@@ -185,11 +151,8 @@ def surface(spec: SurfaceLike, /, **options: Any) -> Surface:
     Any takes `x_range`, `y_range`, `start` and `minima`. "quadratic" also takes `condition`, and
     `rotation` in degrees. `ox.surfaces()` lists the names.
     """
-    made = (
-        spec
-        if isinstance(spec, Surface)
-        else (isinstance(spec, str) and _named(spec)) or _own(spec)
-    )
+    known_one = spec if isinstance(spec, Surface) else isinstance(spec, str) and _named(spec)
+    made = known_one or _own(spec)
     if not options:
         return made
     given = {**made.options, **options}
@@ -203,9 +166,8 @@ def surface(spec: SurfaceLike, /, **options: Any) -> Surface:
         if view[name][0] >= view[name][1]:
             raise OptexploreError(f"{name}={view[name]} should run from low to high.", name)
     if "minima" in given:
-        view["minima"] = tuple(
-            pair("minima", point) for point in np.atleast_2d(given["minima"]).tolist()
-        )
+        points = np.atleast_2d(given["minima"]).tolist()
+        view["minima"] = tuple(pair("minima", point) for point in points)
     given |= view
     if view.keys() & {"x_range", "y_range"} and made.name not in SURFACES and "start" not in view:
         (a, b), (c, d) = (view.get(name, getattr(made, name)) for name in known[:2])

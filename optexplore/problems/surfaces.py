@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Point', 'Function', 'Maths', 'from_formula', 'from_torch', 'Surface']
 
-# %% ../../nbs/problems/surfaces.ipynb #1e2d3b62
+# %% ../../nbs/problems/surfaces.ipynb #568eefbe
 import functools
 import inspect
 from collections.abc import Callable
@@ -18,8 +18,8 @@ import torch
 from .. import tracing
 from ..aliases import Floats
 from ..errors import OptexploreError, brief
-from ..plots.contours import contour, stars
-from ..plots.style import Drawing, Figure, Window, axis, layout, to_figure
+from ..plots.contours import contour, framed, stars
+from ..plots.style import Drawing, Figure, Window, to_figure
 from .formulas import read_formula
 
 Point = tuple[float, float]
@@ -42,9 +42,8 @@ def from_formula(formula: str) -> Maths:
 
 # %% ../../nbs/problems/surfaces.ipynb #3b1fba7e
 def from_torch(function: Callable[..., Any]) -> Maths:
-    parameters = inspect.signature(
-        function.forward if isinstance(function, torch.nn.Module) else function
-    ).parameters
+    called = function.forward if isinstance(function, torch.nn.Module) else function
+    parameters = inspect.signature(called).parameters
     apart = sum(p.default is p.empty for p in parameters.values()) > 1
 
     def at(point: torch.Tensor) -> Any:
@@ -97,9 +96,8 @@ class Surface:
 
     @functools.cached_property
     def maths(self) -> Maths:
-        return (
-            from_formula(self.source) if isinstance(self.source, str) else from_torch(self.source)
-        )
+        source = self.source
+        return from_formula(source) if isinstance(source, str) else from_torch(source)
 
     def __call__(self, x: Any, y: Any) -> Any:
         """The loss at a point, or at arrays of them."""
@@ -120,11 +118,8 @@ class Surface:
     def backdrop(self, window: Window | None = None) -> Drawing:
         """The traces and layout of its contour plot."""
         x, y, values = self.grid(window)
-        axes = {
-            f"{name}axis": axis(name, range=ticks[[0, -1]].tolist(), showgrid=False)
-            for name, ticks in (("x", x), ("y", y))
-        }
-        return [contour(x, y, values), stars(np.array(self.minima).reshape(-1, 2))], layout(**axes)
+        minima = stars(np.array(self.minima).reshape(-1, 2))
+        return [contour(x, y, values), minima], framed(x, y, ("x", "y"))
 
     def plot(self) -> Figure:
         """A plotly contour plot."""
@@ -134,7 +129,6 @@ class Surface:
         return {name: value for name, value in vars(self).items() if name != "maths"}
 
     def __repr__(self) -> str:
-        formula = (
-            f": {self.source}" if isinstance(self.source, str) and self.source != self.name else ""
-        )
+        named = isinstance(self.source, str) and self.source != self.name
+        formula = f": {self.source}" if named else ""
         return f"Surface {self.name}{formula}\n{self.lesson}".strip()

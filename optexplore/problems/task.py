@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Metric', 'Metrics', 'T', 'TaskData', 'Task', 'original_model', 'score', 'needs_watching', 'score_all',
-           'without_gradients', 'maximizes', 'activation_bytes']
+           'without_gradients', 'score_names', 'maximizes', 'activation_bytes']
 
-# %% ../../nbs/problems/task.ipynb #0159cd50
+# %% ../../nbs/problems/task.ipynb #0e64bbd2
 import copy
 import functools
 import uuid
@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ..aliases import Batch, Scalar, Scores
-from ..errors import OptexploreError, brief, positive, suggest, whole
+from ..errors import OptexploreError, brief, one_of, positive, whole
 from ..plots.style import Drawing
 from . import losses
 from .batches import batch_size_of
@@ -122,14 +122,12 @@ class Task(TaskData):
         layer_modes: LayerModes = None,
         valid_mode: Literal["eval", "train"] = "eval",
     ) -> None:
-        if criterion is not None and loss_fn is not None:
-            raise OptexploreError("Give criterion or loss_fn, not both.", "loss_fn")
         _check_callable(model, criterion=criterion, loss_fn=loss_fn, count=count, step_fn=step_fn)
         self.model, self.loss_fn, self.count_fn, self.step_fn = model, loss_fn, count, step_fn
         self.criterion = F.cross_entropy if criterion is None else criterion
         self.metrics = _named(metrics)
-        self.layer_modes: LayerModes = _one_of("layer_modes", layer_modes, ("keep", "train", None))
-        self.valid_mode: str = _one_of("valid_mode", valid_mode, ("eval", "train"))
+        self.layer_modes: LayerModes = one_of("layer_modes", layer_modes, ("keep", "train", None))
+        self.valid_mode: str = one_of("valid_mode", valid_mode, ("eval", "train"))
         super().__init__(train, valid, batch_size)
         if criterion is None and loss_fn is None and (step_fn is None or self.valid):
             _check_classes(self.train)
@@ -179,24 +177,15 @@ class Task(TaskData):
 # %% ../../nbs/problems/task.ipynb #c4ead117
 def _check_callable(model: Any, /, **optional: Any) -> None:
     given = {label: function for label, function in optional.items() if function is not None}
+    if {"criterion", "loss_fn"} <= given.keys():
+        raise OptexploreError("Give criterion or loss_fn, not both.", "loss_fn")
     for label, function in {"model": model, **given}.items():
         if not callable(function):
             raise OptexploreError(f"{label}={brief(function)} should be callable.", label)
 
 
-def _one_of(name: str, value: Any, known: tuple[Any, ...]) -> Any:
-    if value not in known:
-        hint = suggest(value, filter(None, known))
-        raise OptexploreError(f"{name}={brief(value)} is not known. {hint}", name)
-    return value
-
-
 def _named(metrics: Any) -> dict[str, Any]:
-    if (
-        metrics is not None
-        and not isinstance(metrics, list | tuple)
-        and not hasattr(metrics, "keys")
-    ):
+    if not (metrics is None or isinstance(metrics, list | tuple) or hasattr(metrics, "keys")):
         metrics = [metrics]
     if isinstance(metrics, list | tuple):
         metrics = {getattr(metric, "__name__", repr(metric)): metric for metric in metrics}
@@ -323,7 +312,12 @@ def without_gradients(task: Task, work: Callable[[], T]) -> T:
     task.learnt.add("differentiates")
     return result
 
-# %% ../../nbs/problems/task.ipynb #41f0a90e
+# %% ../../nbs/problems/task.ipynb #4a2721e6
+def score_names(task: Task) -> list[str]:
+    """What a validation of the task can be judged by."""
+    return list(dict.fromkeys(["loss", *["accuracy"] * task.classifies, *task.metrics]))
+
+
 def maximizes(task: Task, metric: str, maximize: bool | None) -> bool:
     """Whether a high `metric` is good. If nothing says, it is not, with a warning."""
     high = is_high_good(str(metric), task.metrics.get(metric)) if maximize is None else maximize

@@ -94,6 +94,5 @@ def text_transformer(
     windows = torch.tensor([index[character] for character in text]).unfold(0, context + 1, context)
     held_out = min(256, len(windows) // 10)
     train, valid = [(w[:, :-1], w[:, 1:]) for w in (windows[:-held_out], windows[-held_out:])]
-    return Task(
-        functools.partial(CharTransformer, len(alphabet), *SIZES[size]), train, valid, batch_size
-    )
+    model = functools.partial(CharTransformer, len(alphabet), *SIZES[size])
+    return Task(model, train, valid, batch_size)

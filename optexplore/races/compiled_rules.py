@@ -83,18 +83,14 @@ def outline(
     unused = ("schedule", "schedules", "groups", *moving)
     values = {name: config.get(name) for name in config.knobs if name not in unused}
     given = [n for n, v in values.items() if n in free or (isinstance(v, float) and v != 0)]
-    return Outline(
-        type(config), tuple(i for i in values.items() if i[0] not in given), tuple(given), moving
-    )
+    built_in = tuple(item for item in values.items() if item[0] not in given)
+    return Outline(type(config), built_in, tuple(given), moving)
 
 
 def namespace(cls: type[OptimizerConfig], values: dict[str, Any]) -> Any:
     """The `h` for a rule, from values by knob name."""
-    blank = {
-        knob.field: (None,) * (knob.index + 1)
-        for knob in cls.knobs.values()
-        if knob.index is not None
-    }
+    elements = [knob for knob in cls.knobs.values() if knob.index is not None]
+    blank = {knob.field: (None,) * (1 + (knob.index or 0)) for knob in elements}
     return SimpleNamespace(**write_knobs(cls.knobs, blank, values))
 
 # %% ../../nbs/races/compiled_rules.ipynb #1a45a26b
@@ -110,21 +106,14 @@ def _trace(plan: Outline) -> tuple[Tape, dict[str, float], list[Any], list[Any]]
     for key, example in shapes.items():
         labels = [f"s{len(first) + index}" for index in range(np.size(example))]
         first |= dict.fromkeys(labels, float(inspect.signature(rule).parameters[key].default))
-        state[key] = (
-            _inputs(tape, *labels).reshape(np.shape(example))
-            if np.ndim(example)
-            else tape.input(labels[0])
-        )
-    blanks = {
-        name: tape.input(f"h{index}", name in plan.moving) for index, name in enumerate(names)
-    }
+        inputs = _inputs(tape, *labels)
+        state[key] = inputs.reshape(np.shape(example)) if np.ndim(example) else inputs[0]
+    blanks = {name: tape.input(f"h{i}", name in plan.moving) for i, name in enumerate(names)}
     h, xp = namespace(plan.cls, dict(plan.built_in) | blanks), TracedArrays()
     g = clipped(xp, h, _inputs(tape, "g0", "g1") + _inputs(tape, "k0", "k1"))
     w, new = apply_rule(rule, xp, h, tape.input("t"), _inputs(tape, "w0", "w1"), g, state)
-    after = [
-        *w,
-        *(item for key in state for item in np.broadcast_to(new[key], np.shape(shapes[key])).flat),
-    ]
+    kept = (np.broadcast_to(new[key], np.shape(shapes[key])) for key in state)
+    after = [*w, *(item for each in kept for item in each.flat)]
     return tape, first, after, list(momentum_of(new))
 
 
@@ -156,12 +145,8 @@ def loop_for(plan: Outline, lanes: bool, momentum: bool = False) -> Callable[...
     else:  # a gradient that is not finite counts too, though its sign may be
         check = [f"if not abs(w0 + 0.0 * g0) + abs(w1 + 0.0 * g1) < {FAR}: break"]
         check.append("keep((w0, w1, m0, m1))" if momentum else "keep((w0, w1))")
-    step = [
-        "g0, g1 = gradient(w0, w1)",
-        *varying,
-        f"{', '.join(carried)} = {', '.join(results)}",
-        *check,
-    ]
+    carry = f"{', '.join(carried)} = {', '.join(results)}"
+    step = ["g0, g1 = gradient(w0, w1)", *varying, carry, *check]
     lines = [
         f"def traced(w0, w1, gradient, rows, keep, {', '.join(blanks[: len(plan.given)])}):",
         *(f"{name} = {value!r}" for name, value in {**first, "kept": True}.items()),

@@ -36,9 +36,7 @@ def _curves(config: OptimizerConfig, steps: int) -> dict[str, list[float]]:
     clock = Clock(steps, 1)
     rows = [config.curves(step, clock) for step in range(steps)]
     names = dict.fromkeys(name for row in rows for name in row)
-    return {
-        name: [row[name] if name in row else config.get(name) for row in rows] for name in names
-    }
+    return {n: [row[n] if n in row else config.get(n) for row in rows] for n in names}
 
 
 def _by_loop(

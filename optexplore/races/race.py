@@ -54,10 +54,8 @@ class Race:
     @property
     def reached_at(self) -> list[int | None]:
         """For each racer, the step from which it stays near a known minimum, or None."""
-        minima, radius = (
-            np.reshape(self.surface.minima, (-1, 1, 2)),
-            np.ptp(self.surface.x_range) / 100,
-        )
+        minima = np.reshape(self.surface.minima, (-1, 1, 2))
+        radius = np.ptp(self.surface.x_range) / 100
         near = [(((path - minima) ** 2).sum(2) < radius**2).any(0) for path in self.paths]
         return [len(n) - int(np.append(n[::-1], False).argmin()) if n[-1] else None for n in near]
 
@@ -77,13 +75,10 @@ class Race:
         """The paths over the surface, as a plotly figure."""
         data, layout = self.surface.backdrop()
         styles = line_styles(config.name for config in self.configs)
-        for path, label, line, lost in zip(
-            self.paths, self.labels, styles, self.diverged_at, strict=True
-        ):
-            name = text(label if lost is None else f"{label} (diverged)")
-            data.append(
-                {"x": path[:, 0], "y": path[:, 1], "name": name, "mode": "lines", "line": line}
-            )
+        racers = zip(self.paths, self.labels, styles, self.diverged_at, strict=True)
+        for path, label, line, lost in racers:
+            (x, y), name = path.T, text(label if lost is None else f"{label} (diverged)")
+            data.append({"x": x, "y": y, "name": name, "mode": "lines", "line": line})
         return to_figure(data, layout)
 
     def __repr__(self) -> str:
@@ -146,9 +141,8 @@ def tune(
         return config
     slow = type(config).rule is None or not isinstance(land.source, str)
     trials = []
-    for rate in (
-        float(f"{d}e{p}") for p in range(-5, 2) for d in ((1, 3) if slow else (1, 1.5, 2, 3, 5, 7))
-    ):
+    digits = (1, 3) if slow else (1, 1.5, 2, 3, 5, 7)
+    for rate in (float(f"{digit}e{power}") for power in range(-5, 2) for digit in digits):
         with contextlib.suppress(OptexploreError):  # such as a rate below the schedule's floor
             trials.append(config.replace(lr=rate))
     result = race(land, trials or [config], **options)

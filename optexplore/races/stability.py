@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_SIDE', 'BLOCK', 'MAX_SLOW_STEPS', 'Axis', 'StabilityMap', 'stability_map']
 
-# %% ../../nbs/races/stability.ipynb #b2d47cfa
+# %% ../../nbs/races/stability.ipynb #76525bc0
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from ..optim.base import OptimizerConfig
 from ..optim.config import unknown_option
 from ..optim.registry import OptimizerLike, optimizer
 from ..plots.grids import grid_axis, heat, on_grid
-from ..plots.style import Drawing, Figure, layout, to_figure
+from ..plots.style import Drawing, Figure, Spec, dots, layout, to_figure
 from ..problems import surface_catalog
 from ..problems.surface_catalog import SurfaceLike
 from ..problems.surfaces import Point, Surface
@@ -64,37 +64,29 @@ class StabilityMap:
         h = namespace(type(config), values | {self.x_name: self.x, self.y_name: self.y[:, None]})
         decay = getattr(h, "weight_decay", 0)
         with np.errstate(all="ignore"):  # at a rate of 0 there is no limit
-            margin = (self.surface.curvature + decay) / (
-                config.theory.stability_limit(h, 1) + decay
-            )
+            limit = config.theory.stability_limit(h, 1)
+            margin = (self.surface.curvature + decay) / (limit + decay)
         return None if np.isnan(margin).all() else np.broadcast_to(margin, self.loss.shape)
 
     def figure(self) -> Drawing:
-        floor = min(
-            [np.nanmin(self.loss, initial=np.inf), *(self.surface(*p) for p in self.surface.minima)]
-        )
+        axes = (self.x_name, self.x), (self.y_name, self.y)
+        bottoms = (self.surface(*point) for point in self.surface.minima)
+        floor = min([np.nanmin(self.loss, initial=np.inf), *bottoms])
         start = self.surface(*self.surface.start) - floor
         with np.errstate(all="ignore"):
             shade = np.log10((self.loss - floor).clip(1e-12, max(10 * start, 1e-9)))
-        traces = heat(shade, self.loss, (self.x_name, self.x), (self.y_name, self.y), "final loss")
+        traces = heat(shade, self.loss, *axes, "final loss")
         if self.margin is not None:
             level = {"start": 1, "end": 1, "coloring": "none"}
             line = {"color": "#E69F00", "width": 2.5}
-            theory = {"type": "contour", "z": self.margin, "contours": level, "line": line}
-            traces.append(
-                {**theory, "autocontour": False, "name": "theory's limit", "hoverinfo": "skip"}
-            )
+            theory: Spec = {"type": "contour", "z": self.margin, "contours": level, "line": line}
+            theory |= {"autocontour": False, "name": "theory's limit", "hoverinfo": "skip"}
+            traces.append(theory)
         if self.config.get(self.x_name) is not None and self.config.get(self.y_name) is not None:
-            here = [
-                on_grid(v, self.config.get(n))
-                for n, v in ((self.x_name, self.x), (self.y_name, self.y))
-            ]
+            here = [on_grid(ticks, self.config.get(name)) for name, ticks in axes]
             ring = {"symbol": "circle-open", "size": 12, "color": "white", "line": {"width": 2.5}}
-            dot = {"x": here[:1], "y": here[1:], "mode": "markers", "marker": ring}
-            traces.append(dot | {"hoverinfo": "skip", "name": "this config"})
-        return traces, layout(
-            xaxis=grid_axis(self.x_name, self.x), yaxis=grid_axis(self.y_name, self.y)
-        )
+            traces.append(dots(here[:1], here[1:], ring, hoverinfo="skip", name="this config"))
+        return traces, layout(xaxis=grid_axis(*axes[0]), yaxis=grid_axis(*axes[1]))
 
     def plot(self) -> Figure:
         """The map as a plotly figure: dark is low, and red has diverged."""
@@ -105,9 +97,8 @@ class StabilityMap:
         if self.diverged.all():
             return f"{head}: every setting diverges"
         j, i = np.unravel_index(np.nanargmin(self.loss), self.loss.shape)
-        best = (
-            f"{self.loss[j, i]:.3g} at {self.x_name}={self.x[i]:.3g}, {self.y_name}={self.y[j]:.3g}"
-        )
+        where = f"{self.x_name}={self.x[i]:.3g}, {self.y_name}={self.y[j]:.3g}"
+        best = f"{self.loss[j, i]:.3g} at {where}"
         return f"{head}: {self.diverged.mean():.0%} diverge; the lowest loss is {best}"
 
 # %% ../../nbs/races/stability.ipynb #f297c349
@@ -117,11 +108,8 @@ Axis = tuple[str, list[OptimizerConfig]]  # a name, and a config for each of its
 def _axis(label: str, config: OptimizerConfig, given: Any) -> Axis:
     try:
         name, values = given
-        values = (
-            values[: MAX_SIDE + 1]
-            if isinstance(values, range | list | np.ndarray)
-            else list(values)
-        )
+        sliceable = isinstance(values, range | list | np.ndarray)
+        values = values[: MAX_SIDE + 1] if sliceable else list(values)
     except (TypeError, ValueError):
         raise OptexploreError(
             f"{label}={brief(given)} should be a name and values, as in ('lr', [0.1, 0.2]).", label
@@ -157,9 +145,8 @@ def _lanes(land: Surface, x: Axis, y: Axis, start: Point, kicks: Floats) -> Floa
     plan = outline(config, tuple(curves), free=tuple(given))
     if (loop := loop_for(plan, True)) is None:
         return None
-    rows = zip(
-        np.arange(1.0, len(kicks) + 1), *kicks.T, *map(np.asarray, curves.values()), strict=True
-    )
+    times = np.arange(1.0, len(kicks) + 1)
+    rows = zip(times, *kicks.T, *map(np.asarray, curves.values()), strict=True)
     numbers = [given.get(name, np.float64(config.get(name))) for name in plan.given]
     first = [np.full((len(y[1]), len(x[1])), coordinate) for coordinate in start]
     with np.errstate(all="ignore"):

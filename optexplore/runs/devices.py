@@ -24,16 +24,10 @@ Environment = dict[str, object]
 # %% ../../nbs/runs/devices.ipynb #65ddc93d
 def pick_device(wanted: Device = "auto") -> torch.device:
     """The device asked for. "auto" is CUDA, else Apple's MPS, else the CPU."""
-    present = {
-        "cuda": torch.cuda.is_available(),
-        "mps": torch.backends.mps.is_available(),
-        "cpu": True,
-        "meta": True,
-    }
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    present |= {"cpu": True, "meta": True}
     try:
-        device = torch.device(
-            next(k for k in present if present[k]) if wanted == "auto" else wanted
-        )
+        device = torch.device(next(filter(present.get, present)) if wanted == "auto" else wanted)
     except (RuntimeError, TypeError):
         raise OptexploreError(
             f"device={brief(wanted)} should be 'auto', 'cpu', 'cuda' or 'mps'.", "device"
@@ -105,10 +99,9 @@ def set_switches(switches: dict[str, Any]) -> None:
     if switches["threads"] != torch.get_num_threads():
         torch.set_num_threads(switches["threads"])
     torch.set_default_dtype(switches["dtype"])
-    if switches["deterministic"] != torch.are_deterministic_algorithms_enabled():  # slow to set
-        torch.use_deterministic_algorithms(
-            switches["deterministic"], warn_only=switches["warn_only"]
-        )
+    wanted = switches["deterministic"]
+    if wanted != torch.are_deterministic_algorithms_enabled():  # slow to set
+        torch.use_deterministic_algorithms(wanted, warn_only=switches["warn_only"])
     torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = switches["cudnn"]
     for backend, precision in zip(_MATMULS, switches["matmul"], strict=True):
         backend.fp32_precision = precision

@@ -44,17 +44,14 @@ class Diff:
                 f"The runs agree bit for bit over the {len(self.gaps):,} steps that both have."
             ]
         else:
-            verdict = (
-                "That looks like rounding." if self.rounding else "That is more than rounding."
-            )
+            verdict = "looks like" if self.rounding else "is more than"
             lines = [
                 f"The runs part at step {self.first_step:,}, where {self.column} differs by "
-                f"{self.size:.1e} of itself. {verdict}"
+                f"{self.size:.1e} of itself. That {verdict} rounding."
             ]
         changes = {**self.config, **self.environment}
-        return "\n".join(
-            lines + [f"  {key}: {a!r} against {b!r}" for key, (a, b) in changes.items()]
-        )
+        lines += [f"  {key}: {a!r} against {b!r}" for key, (a, b) in changes.items()]
+        return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"

@@ -112,13 +112,11 @@ class History:
     def layer_table(self) -> pd.DataFrame:
         """A row per parameter and recorded step."""
         names = [key[0] for key in self.columns if key[1:] == (LAYER_COLUMNS[0],)]
-        parts = [
-            pd.DataFrame(
-                {"step": self.columns[name, LAYER_COLUMNS[0]].arrays()[0], "layer": name}
-                | {column: self.columns[name, column].arrays()[1] for column in LAYER_COLUMNS}
-            )
-            for name in names
-        ]
+        parts = []
+        for name in names:
+            steps = self.columns[name, LAYER_COLUMNS[0]].arrays()[0]
+            values = {column: self.columns[name, column].arrays()[1] for column in LAYER_COLUMNS}
+            parts.append(pd.DataFrame({"step": steps, "layer": name, **values}))
         if not parts:
             return pd.DataFrame(columns=["step", "layer", *LAYER_COLUMNS])
         return pd.concat(parts).sort_values("step", kind="stable", ignore_index=True)

@@ -47,9 +47,7 @@ def _fault(config: OptimizerConfig) -> str:
         return ""
     if not _survives(config, lambda state: state, truth):
         return "Forks of this run, and the run once saved and loaded, will not go on exactly."
-    if not _survives(
-        config, lambda state: json.dumps(described(config)) and as_if_saved(state), truth
-    ):
+    if not _survives(config, lambda s: json.dumps(described(config)) and as_if_saved(s), truth):
         return "This run can be forked, but it cannot be saved."
     return ""
 

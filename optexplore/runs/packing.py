@@ -31,11 +31,8 @@ def pack(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
         tensors[name] = value.detach().to_dense().clone()
         return {"sparse" if value.is_sparse else "tensor": name}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        return {
-            "array" if isinstance(value, np.ndarray) else "scalar": pack(
-                torch.tensor(np.array(value)), tensors
-            )
-        }
+        tag = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {tag: pack(torch.tensor(np.array(value)), tensors)}
     if isinstance(value, dict) and all(isinstance(key, str | int | float) for key in value):
         return {"dict": [[key, pack(item, tensors)] for key, item in value.items()]}
     if isinstance(value, tuple | list):

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['Run', 'run_around']
 
-# %% ../../nbs/runs/run.ipynb #d94ef0c2
+# %% ../../nbs/runs/run.ipynb #33fe1803
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Self
 
 from ..aliases import Device
-from ..errors import OptexploreError, brief, whole
+from ..errors import OptexploreError, one_of, positive, whole
 from ..optim import registry
-from ..optim.registry import OptimizerLike
+from ..optim.registry import OptimizerLike, Optimizers
 from ..problems import task_catalog
 from ..problems.task import Task
 from ..progress import bar
@@ -22,13 +22,7 @@ from . import devices
 from .files.saved_runs import load_run
 from .optimizer_checks import warn_if_unrepeatable
 from .sameness import environment_of
-from optexplore.runs.stepping.trainer import (
-    MAX_ACCUMULATE,
-    MAX_STEPS,
-    Precision,
-    Setup,
-    check_precision,
-)
+from .stepping.trainer import MAX_ACCUMULATE, MAX_STEPS, PRECISIONS, Precision, Setup
 from .timeline import Edit, Timeline, advance, begin, branch, memory_guard, retrace
 from .view import RunView
 from ..storage import PathLike
@@ -75,8 +69,11 @@ class Run(RunView):
         snapshot_mb: float = 1024,
     ) -> None:
         task, config = task_catalog.task(task), registry.optimizer(optimizer)
-        options = accumulate, precision, deterministic, eval_every, snapshot_mb
-        setup = _setup(task, seed, steps, epochs, *options)
+        accumulate = whole("accumulate", accumulate, 1, MAX_ACCUMULATE)
+        seed, length = whole("seed", seed, 0, 2**32 - 1), _length(task, steps, epochs, accumulate)
+        arithmetic = accumulate, one_of("precision", precision, PRECISIONS), bool(deterministic)
+        budget = positive("snapshot_mb", snapshot_mb, or_zero=True)
+        setup = Setup(seed, length, *arithmetic, _interval(task, eval_every), budget)
         timeline = begin(task, config, setup, devices.pick_device(device))
         super().__init__(timeline, environment_of(timeline.trainer))
 
@@ -122,34 +119,13 @@ class Run(RunView):
     def load(
         path: PathLike,
         task: Task | str | None = None,
-        optimizer: OptimizerLike | Sequence[OptimizerLike] | None = None,
+        optimizer: Optimizers | None = None,
         device: Device = "auto",
     ) -> "Run":
         """A saved run, ready to go on. Pass the task and optimizer if they are not built in."""
         return run_around(*load_run(path, task, optimizer, device))
 
-# %% ../../nbs/runs/run.ipynb #dcbb30f9
-def _setup(
-    task: Task,
-    seed: int,
-    steps: int | None,
-    epochs: int | None,
-    accumulate: int,
-    precision: str,
-    deterministic: bool,
-    eval_every: int | None,
-    snapshot_mb: float,
-) -> Setup:
-    accumulate = whole("accumulate", accumulate, 1, MAX_ACCUMULATE)
-    if not isinstance(snapshot_mb, int | float) or not 0 <= snapshot_mb < math.inf:
-        raise OptexploreError(
-            f"snapshot_mb={brief(snapshot_mb)} should be 0 or more.", "snapshot_mb"
-        )
-    seed, length = whole("seed", seed, 0, 2**32 - 1), _length(task, steps, epochs, accumulate)
-    every, precision = _interval(task, eval_every), check_precision(precision)
-    return Setup(seed, length, accumulate, precision, bool(deterministic), every, snapshot_mb)
-
-
+# %% ../../nbs/runs/run.ipynb #68635750
 def _length(task: Task, steps: int | None, epochs: int | None, accumulate: int) -> int:
     if epochs is None:
         return whole("steps", 1000 if steps is None else steps, 1, MAX_STEPS)

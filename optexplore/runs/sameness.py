@@ -32,11 +32,8 @@ def rehearse(trainer: Trainer, steps: int) -> dict[str, float]:
     params = [param for param in learnable(trainer.model).parameters() if param.requires_grad]
     before = [param.detach().clone() for param in params]
     numbers: Scores = {"the number of trainable weights": sum(map(torch.numel, params))}
-    config, clock, last = (
-        trainer.opt.config,
-        trainer.opt.steering.clock,
-        trainer.setup.planned_steps,
-    )
+    config, clock = trainer.opt.config, trainer.opt.steering.clock
+    last = trainer.setup.planned_steps
     for step in range(0, last, 1 + last // 16):
         numbers |= {f"{k} at step {step}": v for k, v in config.curves(step, clock).items() if v}
     noting = Observer(lambda step, now: numbers.update({f"the loss at step {step}": now["loss"]}))

@@ -6,14 +6,16 @@
 __all__ = ['SUSPECTS', 'Edit', 'marks_of', 'Timeline', 'memory_guard', 'begin', 'advance', 'compare', 'branch', 'retrace',
            'visit']
 
-# %% ../../nbs/runs/timeline.ipynb #dbbc26a5
+# %% ../../nbs/runs/timeline.ipynb #6630bf98
 import math
+import sys
 import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -57,13 +59,9 @@ class Edit:
 
 # %% ../../nbs/runs/timeline.ipynb #2d19075f
 def marks_of(edits: list[Edit]) -> list[tuple[int, str]]:
-    return [
-        (edit.step, str(edit))
-        for edit, after in zip(edits, [*edits[1:], None], strict=False)
-        if not (
-            after and after.changes.keys() == edit.changes.keys() and after.step - edit.step < 20
-        )
-    ]
+    pairs = pairwise([*edits, Edit(sys.maxsize)])
+    lasts = (a for a, b in pairs if b.changes.keys() != a.changes.keys() or b.step - a.step >= 20)
+    return [(edit.step, str(edit)) for edit in lasts]
 
 # %% ../../nbs/runs/timeline.ipynb #880edeea
 class Timeline:

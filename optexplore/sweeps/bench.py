@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['Bench', 'make_terms', 'untrained_score']
 
-# %% ../../nbs/sweeps/bench.ipynb #42a0bfbc
+# %% ../../nbs/sweeps/bench.ipynb #8112cdc4
 from collections.abc import Iterator, Sequence
 
 from ..aliases import Device
-from ..errors import OptexploreError, brief, positive, suggest, whole
+from ..errors import one_of, positive, whole
 from ..optim.base import OptimizerConfig
 from ..problems.task import Task
 from ..runs.devices import pick_device
 from ..runs.run import Run
-from ..runs.stepping.trainer import MAX_ACCUMULATE, MAX_STEPS, check_precision
+from ..runs.stepping.trainer import MAX_ACCUMULATE, MAX_STEPS, PRECISIONS
 from ..storage import PathLike
 from . import settings as spaces
 from .chunks import divide
@@ -59,9 +59,7 @@ class Bench:
         """Run the trials that are not known. Yields how many were, and then each chunk's count."""
         if not self._opened:
             self._open(trials)
-        left = [
-            trial for key, trial in {key_of(t): t for t in trials}.items() if key not in self.known
-        ]
+        left = [t for key, t in {key_of(t): t for t in trials}.items() if key not in self.known]
         yield len(trials) - len(left)
         chunks = divide(self.task, left, self.terms, self.local, self.memory)
         for chunk, result in dispatch(self.executor, self.task, chunks, self.terms, self.device):
@@ -83,15 +81,11 @@ class Bench:
 
 def make_terms(steps: int, evaluations: int, accumulate: int, precision: str) -> Terms:
     counts = whole("steps", steps, 1, MAX_STEPS), whole("evaluations", evaluations, 1, 1000)
-    return Terms(
-        *counts, whole("accumulate", accumulate, 1, MAX_ACCUMULATE), check_precision(precision)
-    )
+    accumulate = whole("accumulate", accumulate, 1, MAX_ACCUMULATE)
+    return Terms(*counts, accumulate, one_of("precision", precision, PRECISIONS))
 
 
 def untrained_score(task: Task, metric: str, device: Device) -> float:
     """A validation metric before any training. It raises if the task has no such metric."""
     scores = Run(task, "sgd", device=device).evaluate()
-    if metric not in scores:
-        hint = suggest(metric, map(str, scores))
-        raise OptexploreError(f"The task has no metric {brief(metric)}. {hint}", "metric")
-    return scores[metric]
+    return scores[one_of("metric", metric, scores)]

@@ -47,16 +47,12 @@ def _footprint(task: Task, trial: Trial, terms: Terms, device: torch.device) -> 
         trainer = terms.trainer(task, trial, device)
         params = list(trainer.model.parameters())
         renormed = any(getattr(module, "max_norm", None) for module in trainer.model.modules())
-        if (
-            renormed
-            or extra_state(trainer.model)
-            or any(p._backward_hooks or p.itemsize < 4 for p in params)
-        ):
+        special = any(param._backward_hooks or param.itemsize < 4 for param in params)
+        if renormed or special or extra_state(trainer.model):
             return "the model has extra state, gradient hooks or half-precision weights"
         criterion = rider_of(trainer.model)[1]
-        if criterion is not None and (
-            list(criterion.parameters()) or not type(criterion).__module__.startswith("torch.nn")
-        ):
+        torchs = type(criterion).__module__.startswith("torch.nn")
+        if criterion is not None and (list(criterion.parameters()) or not torchs):
             return "the criterion has parameters or state"
         with trainer.isolated():
             batch = trainer.train_feed.first(trial.seed)

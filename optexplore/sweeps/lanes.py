@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stack', 'T', 'over_lanes', 'Dials', 'Lanes', 'score_lanes', 'train_together']
 
-# %% ../../nbs/sweeps/lanes.ipynb #a1b8e72f
+# %% ../../nbs/sweeps/lanes.ipynb #1581462e
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -20,7 +20,7 @@ from ..optim.backend import apply_rule
 from ..optim.roster import Roster
 from ..optim.schedules.base import Clock
 from ..optim.steering import CLIPS, Steering, enrol
-from ..problems.batches import map_tensors, tensors_in
+from ..problems.batches import refilled, tensors_in
 from ..problems.randomness import derive, reseed
 from ..problems.task import Task, needs_watching, score, score_all
 from ..races.compiled_rules import clipped_together, is_elementwise
@@ -39,9 +39,8 @@ def _merged(values: Sequence[Any], like: torch.Tensor) -> Any:
         return values[0]
     if isinstance(values[0], tuple):
         return tuple(_merged(column, like) for column in zip(*values, strict=True))
-    return torch.tensor(
-        values, dtype=torch.float32 if like.is_mps else torch.float64, device=like.device
-    )
+    dtype = torch.float32 if like.is_mps else torch.float64
+    return torch.tensor(values, dtype=dtype, device=like.device)
 
 
 def over_lanes(function: Callable[..., T], *arguments: object) -> T:
@@ -49,16 +48,11 @@ def over_lanes(function: Callable[..., T], *arguments: object) -> T:
     results = []
 
     def one(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        results.append(function(*_refilled(arguments, tensors)))
+        results.append(function(*refilled(arguments, tensors)))
         return tensors_in(results[0])
 
     tensors = torch.vmap(one, randomness="same")(tensors_in(arguments))
-    return _refilled(results[0], tensors)
-
-
-def _refilled(nest: T, tensors: list[torch.Tensor]) -> T:
-    fresh = iter(tensors)
-    return map_tensors(lambda _: next(fresh), nest)
+    return refilled(results[0], tensors)
 
 
 def _broadcast(value: Any, like: torch.Tensor) -> Any:
@@ -67,9 +61,8 @@ def _broadcast(value: Any, like: torch.Tensor) -> Any:
         return {key: _broadcast(item, like) for key, item in value.items()}
     if isinstance(value, tuple):
         return tuple(_broadcast(item, like) for item in value)
-    return (
-        value.to(like.dtype).view(-1, *[1] * (like.ndim - 1)) if torch.is_tensor(value) else value
-    )
+    shape = -1, *[1] * (like.ndim - 1)
+    return value.to(like.dtype).view(shape) if torch.is_tensor(value) else value
 
 
 class Dials:
@@ -81,9 +74,8 @@ class Dials:
             steering, roster = Steering(trial.config, clock), Roster(trial.config, model)
             groups = roster.initial_groups(model)
             steering.dials = [enrol(steering, group) for group in groups]
-            self.lanes.append(
-                (steering, [trial.config.hyperparameters() | group for group in groups])
-            )
+            filled = [trial.config.hyperparameters() | group for group in groups]
+            self.lanes.append((steering, filled))
         self.names = [[roster.names[param] for param in group["params"]] for group in groups]
         self.keys, self.like = list(trials[0].config.hyperparameters()), next(model.parameters())
         self.moves = any(trial.config.scheduled or trial.config.schedules for trial in trials)
@@ -92,17 +84,12 @@ class Dials:
         """Each group's options, and the limits for clipping."""
         for steering, groups in self.lanes:
             steering.seek(step, groups)
-        options = [
-            {
-                key: _merged([groups[index][key] for _, groups in self.lanes], self.like)
-                for key in self.keys
-            }
-            for index in range(len(self.names))
-        ]
+        options = []
+        for same in zip(*(groups for _, groups in self.lanes), strict=True):
+            options.append({k: _merged([group[k] for group in same], self.like) for k in self.keys})
         limits = [steering.limits() for steering, _ in self.lanes]
-        return options, {
-            key: _merged([getattr(each, key) for each in limits], self.like) for key in CLIPS
-        }
+        clips = {k: _merged([getattr(each, k) for each in limits], self.like) for k in CLIPS}
+        return options, clips
 
 # %% ../../nbs/sweeps/lanes.ipynb #f9b16c51
 class _Call(nn.Module):
@@ -127,9 +114,8 @@ class Lanes:
         self.dials = Dials(trials, trainer.model, Clock(terms.steps, trainer.steps_per_epoch))
         self.options, self.limits = self.dials.at(0)
         tensors = dict(trainer.model.named_parameters()) | dict(trainer.model.named_buffers())
-        self.stack = {
-            n: t.detach().expand(len(trials), *t.shape).clone() for n, t in tensors.items()
-        }
+        lanes = len(trials)
+        self.stack = {n: t.detach().expand(lanes, *t.shape).clone() for n, t in tensors.items()}
         self.trainable = [name for name, tensor in tensors.items() if tensor.requires_grad]
         self.states: dict[str, dict[str, Any]] = {name: {} for name in self.trainable}
         self.counts = dict.fromkeys(self.trainable, 0)
@@ -157,9 +143,7 @@ class Lanes:
         if self.empty:
             return {"empty": 1}
         found = torch.autograd.grad(losses.sum(), list(weights.values()), allow_unused=True)
-        grads = {
-            name: g.contiguous() for name, g in zip(weights, found, strict=True) if g is not None
-        }
+        grads = {n: g.contiguous() for n, g in zip(weights, found, strict=True) if g is not None}
         if self.dials.moves:
             self.options, self.limits = self.dials.at(step)
         self.counts |= {name: self.counts[name] + 1 for name in grads}

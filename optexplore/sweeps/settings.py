@@ -72,9 +72,8 @@ def grid_settings(config: OptimizerConfig, grid: object, repeats: int) -> list[S
         if not columns[name]:
             raise OptexploreError(f"The grid has no values for {name}.", "grid")
     check_count(repeats * math.prod(map(len, columns.values())))
-    columns = {
-        n: [v.item() if isinstance(v, np.generic) else v for v in vs] for n, vs in columns.items()
-    }
+    for column in columns.values():
+        column[:] = [value.item() if isinstance(value, np.generic) else value for value in column]
     return [dict(zip(columns, row, strict=True)) for row in itertools.product(*columns.values())]
 
 # %% ../../nbs/sweeps/settings.ipynb #f2275fce
@@ -94,11 +93,9 @@ def value_at(knob: Knob, share: float) -> Any:
     value = float(back((1 - share) * there(knob.low) + share * there(knob.high)))
     if knob.kind == "int":
         return round(value)
-    return (
-        round(1 - float(f"{1 - value:.3g}"), 12)
-        if knob.scale == "near_one"
-        else float(f"{value:.3g}")
-    )
+    if knob.scale == "near_one":
+        return round(1 - float(f"{1 - value:.3g}"), 12)
+    return float(f"{value:.3g}")
 
 
 def share_of(knob: Knob, value: Any) -> Any:
@@ -141,6 +138,5 @@ def sobol_settings(ranges: Mapping[str, Knob], count: int, seed: int = 0) -> lis
         return [{}]
     power = math.ceil(math.log2(whole("trials", count, 1, MAX_TRIALS)))
     points = qmc.Sobol(len(ranges), seed=seed).random_base2(power)[:count]
-    return [
-        {n: value_at(k, u) for (n, k), u in zip(ranges.items(), row, strict=True)} for row in points
-    ]
+    rows = (zip(ranges.items(), row, strict=True) for row in points)
+    return [{name: value_at(knob, share) for (name, knob), share in row} for row in rows]

@@ -33,9 +33,8 @@ FORMAT, VERSION = "optexplore.sweep", 2
 
 # %% ../../nbs/sweeps/store.ipynb #d8cdfbb8
 def key_of(trial: Trial) -> str:
-    described = json.dumps(
-        [trial.config.to_dict(), trial.batch_size, trial.seed], sort_keys=True, default=repr
-    )
+    facts = [trial.config.to_dict(), trial.batch_size, trial.seed]
+    described = json.dumps(facts, sort_keys=True, default=repr)
     return hashlib.blake2b(described.encode(), digest_size=10).hexdigest()
 
 
@@ -149,11 +148,8 @@ class Store:
         self._write(f"rehearsal-{key}.json", vars(rehearsal))
 
     def refusal(self, what: str) -> OptexploreError:
-        return OptexploreError(
-            f"The store {self.folder} was made for another sweep. What differs: {what}. Use "
-            "another folder.",
-            "store",
-        )
+        message = f"The store {self.folder} was made for another sweep. What differs: {what}."
+        return OptexploreError(f"{message} Use another folder.", "store")
 
     def _write(self, name: str, content: Any) -> None:
         with atomic_write(self.folder / name, tidy=False) as file:

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Sweep', 'sweep']
 
-# %% ../../nbs/sweeps/sweep.ipynb #46d2fb65
+# %% ../../nbs/sweeps/sweep.ipynb #44814db4
 import functools
 import itertools
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from ..errors import OptexploreError, whole
 from ..optim import registry
 from ..optim.base import OptimizerConfig
 from ..optim.registry import OptimizerLike
-from ..plots.style import Figure, colour, text, to_figure
+from ..plots.style import Figure, Spec, colour, text, to_figure
 from ..plots.sweeps import against
 from ..problems import task_catalog
 from ..problems.task import Task, maximizes
@@ -55,15 +55,13 @@ class Sweep:
         """A row per trial: its setting and seed, its results, and how it was run."""
         rows = []
         for setting, trial, end in zip(self.settings, self.trials, self.outcomes, strict=True):
-            scores = {
-                f"valid_{k}": v[-1] for k, v in end.curves.items() if end.status == "finished"
-            }
+            curves = end.curves if end.status == "finished" else {}
+            scores = {f"valid_{name}": curve[-1] for name, curve in curves.items()}
             empty = dict.fromkeys(["valid_loss", f"valid_{self.metric}"], np.nan)
             rows.append({**setting, "seed": trial.seed, **empty, **scores})
         facts = ("train_loss", "status", "error", "method")
-        return pd.DataFrame(rows).assign(
-            **{f: [getattr(end, f) for end in self.outcomes] for f in facts}
-        )
+        columns = {fact: [getattr(end, fact) for end in self.outcomes] for fact in facts}
+        return pd.DataFrame(rows).assign(**columns)
 
     @property
     def best(self) -> int:
@@ -96,13 +94,9 @@ class Sweep:
         """The metric against one hyperparameter, by default the first, as a plotly figure."""
         name, y = x or next(iter(self.settings[0]), "seed"), self._judged_by
         config = self.trials[0].config
-        series = {
-            "x": self.table[name].to_numpy(),
-            "y": self.table[y].to_numpy(),
-            "name": type(config).__name__,
-        }
+        series: Spec = {"x": self.table[name].to_numpy(), "y": self.table[y].to_numpy()}
         log = name != "seed" and spaces.knob_for(config, name).scale == "log"
-        series["colour"] = colour(config.name)
+        series |= {"name": type(config).__name__, "colour": colour(config.name)}
         return to_figure(*against([series], name, y, log, self.maximize))
 
     @property
@@ -117,12 +111,10 @@ class Sweep:
         return f"<p>{text(self._summary())}</p>{table}"
 
     def _summary(self) -> str:
-        counts = Counter(end.status for end in self.outcomes) + Counter(
-            f"ran {end.method}" for end in self.outcomes
-        )
-        return f"Sweep of {len(self.trials):,} trials: " + "; ".join(
-            f"{n:,} {k}" for k, n in counts.items()
-        )
+        counts = Counter(end.status for end in self.outcomes)
+        ways = Counter(f"ran {end.method}" for end in self.outcomes)
+        facts = "; ".join(f"{count:,} {what}" for what, count in [*counts.items(), *ways.items()])
+        return f"Sweep of {len(self.trials):,} trials: {facts}"
 
 # %% ../../nbs/sweeps/sweep.ipynb #1d64bc5d
 def sweep(
@@ -166,11 +158,8 @@ def sweep(
         The validation metric that decides `best`, and whether high is good. By default the metric
         itself says, or its name does.
     """
-    task, config, seeds = (
-        task_catalog.task(task),
-        registry.optimizer(config),
-        whole("seeds", seeds, 1),
-    )
+    task, config = task_catalog.task(task), registry.optimizer(config)
+    seeds = whole("seeds", seeds, 1)
     ranges = spaces.ranges_of(config, search or ())
     terms = make_terms(steps, evaluations, accumulate, precision)
     points = whole("trials", trials, 1) if ranges else 1
@@ -180,9 +169,7 @@ def sweep(
     plan = list(itertools.product(combinations, spaces.sobol_settings(ranges, points)))
     bench = Bench(task, config, terms, executor, None, device, memory_mb)
     firsts = [bench.trial(fixed | point, 0) for fixed, point in plan]
-    wanted = [
-        Trial(first.config, first.batch_size, seed) for first in firsts for seed in range(seeds)
-    ]
+    wanted = [replace(first, seed=seed) for first in firsts for seed in range(seeds)]
     if metric != "loss":
         untrained_score(task, metric, bench.local)
     maximize = maximizes(task, metric, maximize)

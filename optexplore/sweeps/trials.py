@@ -40,9 +40,8 @@ class Terms:
     @property
     def checkpoints(self) -> list[int]:
         """The numbers of steps after which a trial is validated."""
-        return sorted(
-            {math.ceil(self.steps * (i + 1) / self.evaluations) for i in range(self.evaluations)}
-        )
+        shares = range(1, self.evaluations + 1)
+        return sorted({math.ceil(self.steps * share / self.evaluations) for share in shares})
 
     def setup(self, seed: int) -> Setup:
         return Setup(seed, self.steps, self.accumulate, self.precision, False, self.steps, 0)
@@ -68,9 +67,8 @@ def outcome_of(losses: Sequence[float], curves: dict[str, list[float]], method: 
         return Outcome("diverged", curves=curves, method=method)
     if not len(losses):
         return Outcome("failed", error="No label in any batch counts towards the loss.")
-    return Outcome(
-        "finished", float(np.mean(losses[-1 - len(losses) // 10 :])), curves, method=method
-    )
+    last_tenth = losses[-1 - len(losses) // 10 :]
+    return Outcome("finished", float(np.mean(last_tenth)), curves, method=method)
 
 
 def failure(error: BaseException) -> Outcome:

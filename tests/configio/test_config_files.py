@@ -184,3 +184,17 @@ def test_nemos_defaults_and_lengths(load):
     assert load(CLEAN + "trainer: {max_steps: '???'}").schedule.max_steps is None
     plateau = load("optim: {sched: {name: ReduceLROnPlateau, patience: 2, min_lr: 1e-5}}")
     assert plateau.schedule == ox.Plateau(patience=2, floor=1e-5)
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_text_in_a_value_survives_any_encoding(codec, tmp_path):
+    text = "name:\xa0sgd  # it’s €5\ngroups: [{match: head, name: tête}]\n"
+    (tmp_path / "a.yaml").write_bytes(text.encode(codec))
+    assert ox.load_config(tmp_path / "a.yaml") == ox.SGD(groups=[ox.Group("head", name="tête")])
+
+
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+@pytest.mark.parametrize("stray", [b"\x92", b"\x81", b"\x9d\xe9", b"\x85"])
+def test_a_stray_byte_in_a_comment_does_not_matter(mark, stray, tmp_path):
+    (tmp_path / "a.yaml").write_bytes(mark + b"name: sgd  # it" + stray + b"s: fine\nlr: 0.5\n")
+    assert ox.load_config(tmp_path / "a.yaml") == ox.SGD(lr=0.5)

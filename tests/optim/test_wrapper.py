@@ -223,6 +223,23 @@ def test_resuming_beside_a_scheduler_in_either_order(kind, load_first):
     )
 
 
+@pytest.mark.parametrize("kind", SCHEDULERS)
+def test_a_fresh_scheduler_after_a_load_starts_again_as_under_torch(kind):
+    used = []
+    for build in (ox.SGD(lr=1.0).build, lambda weights: torch.optim.SGD(weights, lr=1.0)):
+        scheduler = SCHEDULERS[kind](opt := build([one_weight()]))
+        for _ in range(5):
+            opt.step()
+            scheduler.step()
+        state, opt = opt.state_dict(), build([weight := one_weight()])
+        opt.load_state_dict(state)
+        SCHEDULERS[kind](opt)
+        weight.sum().backward()
+        opt.step()
+        used.append(weight.item())
+    assert used[0] == used[1] != 0
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_state_round_trips_exactly_and_never_moves(name, dtype):

@@ -1,3 +1,4 @@
+import ast
 import re
 
 import nbformat
@@ -9,14 +10,26 @@ from optexplore.cli.notebooks import SHIPPED, START, cells_of
 LESSONS = sorted(SHIPPED.glob("lessons/*.ipynb"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 def test_a_lesson_runs_and_checks_its_claim(path, tmp_path):
     notebook = nbformat.read(path, 4)
-    assert "?" in notebook.cells[0].source.splitlines()[0] and "assert" in notebook.cells[-1].source
+    assert "?" in notebook.cells[0].source.splitlines()[0]
+    # The claim's assertions are counted as they run, and each must depend on some result.
+    tree = ast.parse(notebook.cells[-1].source)
+    claims = [node for node in ast.walk(tree) if isinstance(node, ast.Assert)]
+    for number, claim in enumerate(claims):
+        assert any(isinstance(node, ast.Name) for node in ast.walk(claim.test))
+        counted = f"print('claim {number} ran') or ({ast.unparse(claim.test)})"
+        claim.test = ast.parse(counted, mode="eval").body
+    notebook.cells[-1].source = ast.unparse(tree)
     NotebookClient(notebook, store_widget_state=False, timeout=300).execute(cwd=tmp_path)
-    saved = nbformat.writes(notebook)
-    assert len(saved) < 1_000_000 and not list(tmp_path.iterdir())
-    assert "one-config" not in path.name or "Compared: PyTorch, fastai, Lightning" in saved
+    printed = "".join(output.get("text", "") for output in notebook.cells[-1].outputs)
+    assert claims and all(f"claim {number} ran" in printed for number in range(len(claims)))
+    assert len(nbformat.writes(notebook)) < 1_000_000 and not list(tmp_path.iterdir())
+    if "one-config" in path.name:
+        outputs = str([cell.get("outputs") for cell in notebook.cells])
+        assert "Compared: PyTorch, fastai, Lightning" in outputs
 
 
 def test_the_start_notebook_links_every_lesson():

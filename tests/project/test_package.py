@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -12,15 +13,32 @@ from browser.lab import COMMAND
 import optexplore as ox
 
 
+def own_words(thing):
+    """A docstring that was written for this, less the list of options that a config is given."""
+    doc = vars(thing).get("__doc__") if inspect.isclass(thing) else thing.__doc__
+    return inspect.cleandoc(doc or "").partition("Parameters\n---")[0].strip()
+
+
 @pytest.mark.parametrize("name", ox.__all__)
-def test_every_public_name_and_method_has_a_docstring(name):
+def test_every_public_name_and_method_is_described(name):
     thing = getattr(ox, name)
-    assert len(thing.__doc__ or "") > 25
-    for member, value in vars(thing).items() if inspect.isclass(thing) else ():
-        if not member.startswith(("_", "model_")) and (
-            inspect.isfunction(value) or isinstance(value, property)
-        ):
+    assert len(own_words(thing).split()) >= 4
+    listed = re.findall(r"^([\w, ]+)\n    ", inspect.getdoc(thing).partition("---\n")[2], re.M)
+    assert set(", ".join(listed).replace(",", " ").split()) <= {
+        *(inspect.signature(thing).parameters if listed else ())
+    }
+    ours = [c for c in getattr(thing, "__mro__", ()) if c.__module__.startswith("optexplore")]
+    for member, value in (item for cls in ours for item in vars(cls).items()):
+        is_method = inspect.isfunction(value) or isinstance(value, property | staticmethod)
+        if is_method and not member.startswith(("_", "model_")):
             assert inspect.getdoc(getattr(thing, member)), member
+
+
+def test_a_config_with_no_words_of_its_own_would_be_noticed():
+    class Silent(ox.SGD):
+        pass
+
+    assert "Parameters" in Silent.__doc__ and not own_words(Silent)
 
 
 def test_importing_loads_nothing_else():

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT
 
-from optexplore.cli.notebooks import SHIPPED, START, copy_notebooks
+import optexplore as ox
+from optexplore.cli.notebooks import SHIPPED, START, cells_of, copy_notebooks
 
 
 def tool(name, *arguments, cwd=ROOT):
@@ -21,8 +22,47 @@ def tool(name, *arguments, cwd=ROOT):
     return done.stdout
 
 
-def test_the_notebooks_own_assertions():
-    assert "Success" in tool("nbdev-test", "--n-workers", "0")
+NOTEBOOKS = [path for path in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts]
+SLOW = ("dashboards", "worker")
+
+
+def folder_of(path):
+    return next(iter(path.relative_to(ROOT / "nbs").parts[:-1]), "")
+
+
+@pytest.mark.parametrize(
+    "folder",
+    [
+        pytest.param(folder, marks=[pytest.mark.slow] * (folder in SLOW), id=folder or "top")
+        for folder in sorted(set(map(folder_of, NOTEBOOKS)))
+    ],
+)
+def test_the_notebooks_own_assertions(folder):
+    where = ["--path", f"nbs/{folder}", *["--skip-folder-re", "."] * (not folder)]
+    said = tool("nbdev-test", "--n-workers", "0", "--do-print", *where)
+    assert said.count("Completed") == sum(folder_of(path) == folder for path in NOTEBOOKS)
+    assert "Success" in said
+
+
+def test_every_cell_is_short_and_every_link_leads_somewhere():
+    for path in NOTEBOOKS:
+        for kind, text in cells_of(path):
+            assert len(text.splitlines()) < 100, path
+            for link in re.findall(r"\]\((?!http)([^)#]+)\)", text) if kind == "markdown" else ():
+                assert (path.parent / link).exists(), (path, link)
+
+
+@pytest.mark.parametrize("name", ox.optimizers())
+def test_each_rule_has_its_paper_its_equations_and_a_picture(name):
+    cls = type(ox.optimizer(name))
+    path = ROOT.joinpath("nbs", *cls.__module__.split(".")[1:]).with_suffix(".ipynb")
+    cells = cells_of(path)
+    prose = "".join(text for kind, text in cells if kind == "markdown")
+    pictures = [text for _, text in cells if re.search(r"draw\(|\.plot\(\)|imshow", text)]
+    assert "](https://" in prose and "$$" in prose and any(cls.__name__ in p for p in pictures)
+    assert path.relative_to(ROOT / "nbs").as_posix() in (ROOT / "nbs/index.ipynb").read_text(
+        "utf-8"
+    )
 
 
 def test_package_and_notebooks_have_not_drifted(tmp_path):
@@ -35,8 +75,9 @@ def test_package_and_notebooks_have_not_drifted(tmp_path):
         }
 
     shutil.copytree(ROOT / "nbs", tmp_path / "nbs")
-    (tmp_path / "optexplore").mkdir()
-    for name in ("pyproject.toml", "optexplore/__init__.py"):
+    (tmp_path / "optexplore/optim/schedules").mkdir(parents=True)
+    by_hand = "optexplore/__init__.py", "optexplore/optim/schedules/__init__.py"
+    for name in ("pyproject.toml", *by_hand):
         shutil.copy(ROOT / name, tmp_path / name)
     tool("nbdev-clean", cwd=tmp_path)
     tool("nbdev-export", cwd=tmp_path)
@@ -120,3 +161,15 @@ def test_launcher_settings(launcher):
         ini.write_text(f"[launcher]\n{text}\n")
         with pytest.raises(SystemExit, match=message):
             launcher.read_settings()
+
+
+def test_the_test_command_leaves_out_slow_tests_unless_they_are_asked_for(launcher):
+    def collected(*flags):
+        ((program, *arguments),) = launcher.commands("test", flags, launcher.read_settings())
+        return tool(
+            program, *arguments, "--collect-only", "-q", "tests/browser/test_arena.py", __file__
+        )
+
+    quick, slow = collected(), collected("-m", "slow")
+    assert "test_arena.py::" in slow and "test_arena.py::" not in quick
+    assert "test_launcher_settings" in quick and "test_launcher_settings" not in slow

@@ -23,15 +23,7 @@ from .view import TrainingView, status_line
 from ..widgets import parts
 from ..widgets.controls import ConfigPanel
 from ..widgets.hosted import Hosted
-from optexplore.dashboards.widgets.parts import (
-    Dashboard,
-    Note,
-    Picker,
-    button,
-    dropdown,
-    quietly,
-    reveal,
-)
+from ..widgets.parts import Dashboard, Note, Picker, button, dropdown
 from ...errors import OptexploreError, suggest
 from ...optim import registry
 from ...optim.base import OptimizerConfig
@@ -307,60 +299,45 @@ def _offer_to_resume(live: LiveTraining) -> None:
 
 # %% ../../../nbs/dashboards/live_training/board.ipynb #8d224b86
 def _assemble(live: LiveTraining, pace: float) -> None:
-    live.view = TrainingView(
-        live.task.picture is not None, partial(_look, live), partial(_drag, live)
-    )
+    look, drag = partial(_look, live), partial(_drag, live)
+    live.view = TrainingView(live.task.picture is not None, look, drag)
     live.saved, live.autosaved = Note(), Note()
     timeline = widgets.IntSlider(description="Rewind", tooltip="Drag back, then change something")
-    live.timeline = parts.on_edit(parts.styled(timeline, "ox-grow"), partial(_drag, live))
+    live.timeline = parts.on_edit(parts.styled(timeline, "ox-grow"), drag)
     live.timeline.style.description_width = "initial"
     live.picker = Picker(partial(_select, live), "Make this branch the active one")
     live.panel = ConfigPanel(live.configs[0].bare(), partial(_slide, live), live_only=True)
     name = live.configs[0].name
     names = list(dict.fromkeys([*registry.optimizers(), name]))
-    live.optimizer_menu = dropdown(
-        "optimizer", names, name, partial(_switch, live), "Fork with another"
-    )
+    switch = partial(_switch, live)
+    live.optimizer_menu = dropdown("optimizer", names, name, switch, "Fork with another")
     paces = PACES if pace in dict(PACES).values() else [*PACES, (f"{pace:g} steps/s", pace)]
     live.pace = dropdown("Speed", paces, pace, lambda _: _look(live), "Slow it down to steer")
     parts.compact(live.pace)
-    live.use_rate = button(
-        "", "Set the rate that the range test suggests", partial(_use_suggestion, live)
-    )
+    live.use_rate = button("", "Use the suggested learning rate", partial(_use_suggestion, live))
     live.use_rate.button_style = "success"
-    reveal(live.use_rate, False)
+    parts.reveal(live.use_rate, False)
     find = button("Find learning rate", "Run the range test on a copy", live.find_rate, "search")
     live.file_name = widgets.Text("run.oxrun", description="file", tooltip="Where Save writes")
     live.start_button = button("Start", "Train; a finished run is extended", live.start, "play")
     fork = button("Fork", "Start a new branch at this step", live.fork, "code-fork")
     limit = live.task.train.limit
     live.timeline.disabled = bool(limit)
-    live.arrange(
-        [
-            live.start_button,
-            button("Pause", "Stop after this step", live.pause, "pause"),
-            button("Step", "Take one step", live.step, "step-forward"),
-            button("Reset", "Back to step 0 and the first settings", live.reset, "undo"),
-            live.pace,
-            live.code_button("A script that repeats this branch"),
-            live.offer,
-        ],
-        [
-            *(live.status, *live.notes, live.view.stage, live.view.caption),
-            Note(f"This run cannot be rewound: {limit}." if limit else ""),
-            parts.row(live.timeline, fork),
-        ],
-        [
-            *(live.picker, Note("Steer", "ox-heading"), live.optimizer_menu, live.panel),
-            parts.row(find, live.use_rate),
-            *(Note("View", "ox-heading"), *live.view.controls, Note("Keep", "ox-heading")),
-            parts.row(
-                parts.styled(live.file_name, "ox-grow"),
-                button("Save", "Save this branch", partial(_save_clicked, live)),
-            ),
-            *(live.saved, live.autosaved),
-        ],
-    )
+    toolbar = [
+        live.start_button,
+        button("Pause", "Stop after this step", live.pause, "pause"),
+        button("Step", "Take one step", live.step, "step-forward"),
+        button("Reset", "Back to step 0 and the first settings", live.reset, "undo"),
+        *(live.pace, live.code_button("A script that repeats this branch"), live.offer),
+    ]
+    stage = [live.status, *live.notes, live.view.stage, live.view.caption]
+    stage += [Note(f"This run cannot be rewound: {limit}." if limit else "")]
+    stage += [parts.row(live.timeline, fork)]
+    save = button("Save", "Save this branch", partial(_save_clicked, live))
+    side = [live.picker, Note("Steer", "ox-heading"), live.optimizer_menu, live.panel]
+    side += [parts.row(find, live.use_rate), Note("View", "ox-heading"), *live.view.controls]
+    side += [Note("Keep", "ox-heading"), parts.row(parts.styled(live.file_name, "ox-grow"), save)]
+    live.arrange(toolbar, stage, [*side, live.saved, live.autosaved])
     if live.autosave:
         live.autosaved.say(f"Autosaves every {live.autosave.seconds:g} s in {live.autosave.shelf}")
 
@@ -369,7 +346,7 @@ def _draw(live: LiveTraining, report: Report) -> None:
     before = live.report
     if live.cursor is not None and live.cursor >= report.step:
         live.cursor = None
-    with quietly():
+    with parts.quietly():
         if before is None or before.epoch != report.epoch:
             live.panel.show(report.settings)
             parts.offer(live.optimizer_menu, registry.optimizers(), report.config.name)
@@ -383,16 +360,13 @@ def _draw(live: LiveTraining, report: Report) -> None:
     live.view.draw(report, live.cursor)
     live.warnings.say("\n".join(report.warnings))
     live.use_rate.description = f"Use lr={report.suggestion:g}" if report.suggestion else ""
-    reveal(live.use_rate, bool(report.suggestion))
+    parts.reveal(live.use_rate, bool(report.suggestion))
     if report.safe_step is None:
         live.problem.say(report.problem)
         if before is not None and before.safe_step is not None:
             live._offer("")
     else:
-        live.problem.say(
-            f"The run diverged after step {report.step:,}. Go back and lower the rate."
-        )
+        advice, safe = "Go back and lower the learning rate.", report.safe_step
+        live.problem.say(f"The run diverged after step {report.step:,}. {advice}")
         if not live.task.train.limit:
-            live._offer(
-                f"Go back to step {report.safe_step:,}", lambda: live.fork(report.safe_step)
-            )
+            live._offer(f"Go back to step {safe:,}", lambda: live.fork(safe))

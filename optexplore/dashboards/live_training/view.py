@@ -7,7 +7,6 @@ __all__ = ['status_line', 'TrainingView']
 
 # %% ../../../nbs/dashboards/live_training/view.ipynb #0b8c9519
 from collections.abc import Callable
-from typing import Any
 
 import ipywidgets as widgets
 
@@ -30,9 +29,8 @@ def status_line(report: Report) -> str:
     """The state of a session, in one line."""
     state = report.status if report.status != "ready" else "running" if report.running else "paused"
     facts = [f"Step {report.step:,} of {report.steps:,}, {state}", report.device]
-    facts += [
-        f"{report.speed:,.0f} steps/s" if report.speed >= 10 else f"{report.speed:.2g} steps/s"
-    ] * report.running
+    speed = f"{report.speed:,.0f}" if report.speed >= 10 else f"{report.speed:.2g}"
+    facts += [f"{speed} steps/s"] * report.running
     facts += [] if report.memory is None else [f"{report.memory / 2**20:,.0f} MB of GPU memory"]
     return " · ".join(facts)
 
@@ -41,7 +39,7 @@ class TrainingView:
     """The plots of a live run, and the controls for their look."""
 
     def __init__(
-        self, has_picture: bool, on_look: Callable[[], Any], on_click: Callable[[int], None]
+        self, has_picture: bool, on_look: Callable[[], object], on_click: Callable[[int], None]
     ) -> None:
         self.curves = Plot("Loss, validation and learning rate", lambda x, _: on_click(round(x)))
         self.side = Plot("A second view of the model")

@@ -21,15 +21,7 @@ from ..widgets import parts
 from ..widgets.cells import belongs_to_this_cell
 from ..widgets.controls import ConfigPanel
 from ..widgets.pages import write_page
-from optexplore.dashboards.widgets.parts import (
-    Dashboard,
-    Note,
-    Picker,
-    button,
-    compact,
-    dropdown,
-    quietly,
-)
+from ..widgets.parts import Dashboard, Note, button, compact, dropdown
 from ...optim import registry
 from ...optim.base import OptimizerConfig
 from ...optim.registry import OptimizerLike, Optimizers
@@ -38,7 +30,7 @@ from ...plots.style import line_styles
 from ...problems import surface_catalog
 from ...problems.surface_catalog import SurfaceLike
 from ...races.race import Race
-from ...storage import PathLike, unused_path
+from ...storage import PathLike
 
 VIEWS = ("contours", "3-D", "stability map")
 
@@ -101,9 +93,8 @@ class Playground(Dashboard):
         with self.problem.catching():
             config = registry.optimizer(optimizer)
             if isinstance(optimizer, str):
-                config = self.lineup.tuned(
-                    config.replace(**_ON_A_SURFACE.get(config.name, {})), True
-                )
+                config = config.replace(**_ON_A_SURFACE.get(config.name, {}))
+                config = self.lineup.tuned(config, gentle=True)
             self.show(replace(self.lineup, racers=(*self.racers, config)), len(self.racers))
         _show_controls(self)
 
@@ -128,10 +119,8 @@ class Playground(Dashboard):
     def move_start(self, x: float, y: float) -> None:
         """Start every racer from this point."""
         with self.problem.catching():
-            _change(
-                self,
-                course=self.lineup.course.replace(start=(float(f"{x:.4g}"), float(f"{y:.4g}"))),
-            )
+            start = float(f"{x:.4g}"), float(f"{y:.4g}")
+            _change(self, course=self.lineup.course.replace(start=start))
 
     def set_surface(self, surface: SurfaceLike) -> None:
         """Move to another surface, with its own start and with rates that suit it."""
@@ -168,20 +157,10 @@ def _try_edit(board: Playground, changes: dict[str, Any]) -> None:
 
 def _reshape(board: Playground, bowl: Bowl, name: str) -> None:
     """The start turns with the bowl, so that only the axes change for the racers."""
-    surface, course = (
-        surface_catalog.surface(board.lineup.surface, **vars(bowl)),
-        board.lineup.course,
-    )
-    turned = complex(*course.start) * 1j ** (
-        (bowl.rotation - board.bowl_panel.config.rotation) / 90
-    )
+    surface = surface_catalog.surface(board.lineup.surface, **vars(bowl))
+    course, degrees = board.lineup.course, bowl.rotation - board.bowl_panel.config.rotation
+    turned = complex(*course.start) * 1j ** (degrees / 90)
     _change(board, surface=surface, course=course.replace(start=(turned.real, turned.imag)))
-
-
-def _export(board: Playground) -> None:
-    with board.problem.catching():
-        board.save_html(path := unused_path("race.html"))
-        board.lesson.say(f"Saved as {path}")
 
 # %% ../../../nbs/dashboards/race_playground/board.ipynb #1b80f449
 def _toolbar(board: Playground) -> list[parts.Widget]:
@@ -190,81 +169,55 @@ def _toolbar(board: Playground) -> list[parts.Widget]:
     ) -> parts.Widget:
         return compact(dropdown(label, options, options[0], action, tip))
 
-    board.surface_menu = menu(
-        "Surface", surface_catalog.surfaces(), board.set_surface, "The loss to descend"
-    )
-    board.preset_menu = menu(
-        "Preset",
-        ["…", *presets()],
-        lambda name: board.show(presets()[name], 0),
-        "A race that makes one point",
-    )
+    surfaces = surface_catalog.surfaces()
+    board.surface_menu = menu("Surface", surfaces, board.set_surface, "The loss to descend")
+    preset = "Preset", ["…", *presets()], lambda name: board.show(presets()[name], 0)
+    board.preset_menu = menu(*preset, "A race that makes one point")
     board.preset_menu.layout.width = "130px"
     board.view_menu = menu("View", VIEWS, lambda _: board.show(board.lineup), "What is drawn")
+    image = partial(board.view.map.send, "save image")
+    page = "Save a page that plays this race offline"
     return [
         *(board.surface_menu, board.preset_menu, board.view_menu, board.add_menu),
-        button("Tune", "Give every racer its best rate here", board.tune, "magic"),
+        button("Tune", "Give every racer its best learning rate here", board.tune, "magic"),
         board.code_button("The calls that draw this"),
-        button(
-            "Image",
-            "Download the map and its paths",
-            lambda: board.view.map.send("save image"),
-            "camera",
-        ),
-        button(
-            "HTML", "Save a page that plays this race offline", partial(_export, board), "download"
-        ),
+        button("Image", "Download the map and its paths", image, "camera"),
+        board.save_button("HTML", page, "race.html", board.save_html),
     ]
 
 
 def _assemble(board: Playground) -> None:
-    lineup = board.lineup
+    first = board.racers[0]
     board.view = RaceView(board.move_start, lambda: board.show(board.lineup))
     board.stability = StabilityView(lambda: board.show(board.lineup), partial(_try_edit, board))
     board.results = parts.column(board.view.curves, board.view.table)
-    board.lesson, board.problem = Note(), Note(style="ox-problem")
+    board.lesson = board.saved = Note()
+    board.problem = Note(style="ox-problem")
     formula = widgets.Text(
         description="f(x, y) =", tooltip="Type a formula, and press Enter", continuous_update=False
     )
     board.formula = parts.on_edit(parts.styled(formula, "ox-grow"), board.set_surface)
     board.formula.style.description_width = "initial"
-    board.picker = Picker(board.choose, "Show this optimizer's controls")
-    board.add_menu = compact(
-        dropdown("Add", ["…"], "…", board.add, "Add an optimizer, at a good rate")
-    )
+    board.picker = parts.Picker(board.choose, "Show this optimizer's controls")
+    adding = dropdown("Add", ["…"], "…", board.add, "Add an optimizer, at a good learning rate")
+    board.add_menu = compact(adding)
     board.add_menu.layout.width = "92px"
     board.hide_button = button("Hide", "Hide the chosen racer, or show it", board.hide)
-    board.panel = ConfigPanel(lineup.racers[0], lambda config, _: _edit(board, config))
+    board.panel = ConfigPanel(first, lambda config, _: _edit(board, config))
     board.schedule_menu = dropdown(
-        "schedule",
-        ["constant"],
-        "constant",
-        lambda name: _try_edit(board, {"schedule": name}),
-        "How the rate moves",
+        "schedule", ["…"], "…", lambda name: _try_edit(board, {"schedule": name}), "Its schedule"
     )
-    board.schedule_panel = ConfigPanel(
-        lineup.racers[0].schedule, lambda new, _: _edit(board, schedule=new)
-    )
+    board.schedule_panel = ConfigPanel(first.schedule, lambda new, _: _edit(board, schedule=new))
     board.course_panel = ConfigPanel(Course(), lambda course, _: _change(board, course=course))
     board.bowl_panel = ConfigPanel(Bowl(), partial(_reshape, board))
     stage = parts.pictures((board.view.map, 5), (board.results, 4), (board.stability.box, 4))
-    board.arrange(
-        _toolbar(board),
-        [parts.row(board.formula), board.lesson, board.problem, stage],
-        [
-            board.bowl_panel,
-            board.picker,
-            parts.row(
-                button("Duplicate", "Add a twin of the chosen racer", board.duplicate),
-                board.hide_button,
-                button("Remove", "Take the chosen racer out", board.remove),
-            ),
-            board.panel,
-            parts.fold("Schedule", board.schedule_menu, board.schedule_panel),
-            Note("All racers", "ox-heading"),
-            board.course_panel,
-        ],
-    )
+    duplicate = button("Duplicate", "Add a twin of the chosen racer", board.duplicate)
+    remove = button("Remove", "Take the chosen racer out", board.remove)
+    side = [board.bowl_panel, board.picker, parts.row(duplicate, board.hide_button, remove)]
+    side += [board.panel, parts.fold("Schedule", board.schedule_menu, board.schedule_panel)]
+    side += [Note("All racers", "ox-heading"), board.course_panel]
+    above = [parts.row(board.formula), board.lesson, board.problem]
+    board.arrange(_toolbar(board), [*above, stage], side)
 
 # %% ../../../nbs/dashboards/race_playground/board.ipynb #50cebcfe
 def _show_controls(board: Playground) -> None:
@@ -279,21 +232,15 @@ def _show_controls(board: Playground) -> None:
     board.bowl_panel.show(Bowl(**{k: v for k, v in land.options.items() if k in Bowl.knobs}))
     board.lesson.say(lineup.lesson or land.lesson)
     mapping = board.view_menu.value == "stability map"
-    for widget, shown in (
-        (board.bowl_panel, land.name == "quadratic"),
-        (board.stability.box, mapping),
-        (board.results, not mapping),
-    ):
-        parts.reveal(widget, shown)
+    parts.reveal(board.bowl_panel, land.name == "quadratic")
+    parts.reveal(board.stability.box, mapping)
+    parts.reveal(board.results, not mapping)
     parts.offer(board.schedule_menu, schedule_names(), config.schedule.name)
     parts.offer(board.add_menu, ["…", *registry.optimizers()], "…")
     parts.offer(board.preset_menu, ["…", *presets()], "…")
-    parts.offer(
-        board.surface_menu,
-        surface_catalog.surfaces(),
-        land.name if land.name in surface_catalog.SURFACES else "your own",
-    )
-    with quietly():
+    names = surface_catalog.surfaces()
+    parts.offer(board.surface_menu, names, land.name if land.name in names else "your own")
+    with parts.quietly():
         text = land.source if isinstance(land.source, str) else ""
         if land.name == "quadratic":  # its sines and cosines are shown to three places
             text = re.sub(r"[\d.]{5,}(e-\d+)?", lambda long: f"{round(float(long[0]), 3):g}", text)

@@ -43,7 +43,7 @@ class Course(Config):
 class Bowl(Config):
     """The shape of the quadratic."""
 
-    condition: Annotated[Number, Knob("Steepest curvature over shallowest", 1, 1000, "log")] = 25
+    condition: Annotated[Number, Knob("Condition number of the Hessian", 1, 1000, "log")] = 25
     rotation: Annotated[Number, Knob("Degrees from the axes", 0, 90)] = 30
 
 # %% ../../../nbs/dashboards/race_playground/lineup.ipynb #a15d3790
@@ -83,9 +83,8 @@ class Lineup:
 
     def on(self, surface: Surface) -> "Lineup":
         """The same racers on another surface, from its start and at rates that suit it."""
-        moved = replace(
-            self, surface=surface, course=self.course.replace(start=surface.start), lesson=""
-        )
+        conditions = self.course.replace(start=surface.start)
+        moved = replace(self, surface=surface, course=conditions, lesson="")
         return replace(moved, racers=tuple(moved.tuned(config, True) for config in self.racers))
 
     def surface_code(self) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['table_of', 'RaceView', 'axis_values', 'StabilityView']
 
-# %% ../../../nbs/dashboards/race_playground/view.ipynb #f130182e
+# %% ../../../nbs/dashboards/race_playground/view.ipynb #f627ee2a
 import html
 import inspect
 import uuid
@@ -24,7 +24,7 @@ from ...optim.base import OptimizerConfig
 from ...optim.code import to_code
 from ...plots.landscapes import solid
 from ...plots.races import arrows, loss_curves
-from ...plots.style import Spec, line_styles
+from ...plots.style import Spec, Window, line_styles
 from ...races.race import Race
 from ...races.stability import StabilityMap, stability_map
 
@@ -36,11 +36,8 @@ def table_of(race: Race, shown: list[int]) -> str:
     for index in shown:
         label, loss, reached, lost = facts[index]
         status = "finished" if reached is None else "arrived"
-        cells = (
-            (f"{loss[-1]:.2g}", reached or "–", status)
-            if lost is None
-            else ("–", "–", f"diverged at step {lost}")
-        )
+        cells = f"{loss[-1]:.2g}", reached or "–", status
+        cells = cells if lost is None else ("–", "–", f"diverged at step {lost}")
         name = f'<td style="border-left:4px solid {lines[index]["color"]}">{html.escape(label)}'
         rows.append(f"<tr>{name}{''.join(f'<td>{cell}' for cell in cells)}")
     head = "<tr><th><th>final loss<th title='Steps to reach a minimum and stay'>steps<th>status"
@@ -61,18 +58,18 @@ def _arrows_of(lineup: Lineup, index: int) -> Spec:
 class RaceView:
     """The map and the curves, which play together, and the table."""
 
-    def __init__(self, on_start: Callable[[float, float], Any], on_zoom: Callable[[], Any]) -> None:
-        self.window: Any = None
+    def __init__(
+        self, on_start: Callable[[float, float], object], on_zoom: Callable[[], object]
+    ) -> None:
+        self.window: Window | None = None
 
-        def zoom(window: Any) -> None:
+        def zoom(window: Window | None) -> None:
             self.window = window
             on_zoom()
 
         self.map = Plot("Paths over the surface", on_start, zoom, lambda _, x, y: on_start(x, y))
-        self.curves, self.table = (
-            Plot("Loss at each step"),
-            parts.styled(widgets.HTML(), "ox-results"),
-        )
+        self.curves = Plot("Loss at each step")
+        self.table = parts.styled(widgets.HTML(), "ox-results")
         self._ground: Any = None
         self._clock = uuid.uuid4().hex
 
@@ -80,21 +77,15 @@ class RaceView:
         race, land = lineup.race, lineup.surface
         shown = [index for index in range(len(race.paths)) if index not in lineup.hidden]
         lines, labels = line_styles(config.name for config in race.configs), race.labels
-        paths: list[Spec] = [
-            dict(
-                zip("xy", race.paths[i].T, strict=True),
-                loss=race.losses[i],
-                name=labels[i],
-                line=lines[i],
-            )
-            for i in shown
-        ]
+        paths: list[Spec] = []
+        for i in shown:
+            (x, y), loss = race.paths[i].T, race.losses[i]
+            paths.append({"x": x, "y": y, "loss": loss, "name": labels[i], "line": lines[i]})
         if self._ground and self._ground[0].name != land.name:
             self.window = None
         if in_3d:
-            self.map.show(
-                *solid(*land.grid(self.window, 70), paths, ("x", "y", "loss"), False), "3-D"
-            )
+            grid = land.grid(self.window, 70)
+            self.map.show(*solid(*grid, paths, ("x", "y", "loss"), False), "3-D")
             self.map.draw()
         else:
             if self._ground != (land, self.window, in_3d):
@@ -120,19 +111,15 @@ class StabilityView:
     """The final loss over two of the chosen racer's hyperparameters."""
 
     def __init__(
-        self, on_axes: Callable[[], Any], on_pick: Callable[[dict[str, float]], Any]
+        self, on_axes: Callable[[], object], on_pick: Callable[[dict[str, float]], object]
     ) -> None:
         self.plot, self.on_pick = Plot("Final loss at each setting", self._clicked), on_pick
-        self.menus = [
-            parts.compact(
-                parts.dropdown(label, ["lr"], "lr", lambda _: on_axes(), "A hyperparameter to vary")
-            )
-            for label in ("across", "up")
-        ]
+        choice = ["lr"], "lr", lambda _: on_axes(), "A hyperparameter to vary"
+        self.menus = [parts.compact(parts.dropdown(label, *choice)) for label in ("across", "up")]
         self.note = parts.Note()
         self.box = parts.column(parts.row(*self.menus), self.plot, self.note)
         self.result: StabilityMap | None = None
-        self._key: Any = None
+        self._key: object = None
 
     def draw(self, lineup: Lineup, chosen: int) -> None:
         config = lineup.racers[chosen]

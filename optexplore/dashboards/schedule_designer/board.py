@@ -44,7 +44,7 @@ MOST_CURVES, MOST_POINTS = 8, 2000
 class Plan(Config):
     """The run that the schedules are for."""
 
-    lr: Annotated[Positive, Knob("The chosen curve's rate", 1e-6, 1, "log")] = 3e-3
+    lr: Annotated[Positive, Knob("The chosen curve's learning rate", 1e-6, 1, "log")] = 3e-3
     steps: Annotated[Length, Field(ge=2, le=10**9), Knob("Length of the run", 10, 10**6, "log")] = (
         1000
     )
@@ -62,10 +62,8 @@ def schedule_names() -> list[str]:
 
 def sampled(config: OptimizerConfig, plan: Plan) -> tuple[Floats, Floats]:
     """Steps, and the rate at each. A long run gets every early step and a sample of the rest."""
-    clock, even = (
-        Clock(plan.steps, plan.steps_per_epoch),
-        np.linspace(0, plan.steps - 1, MOST_POINTS),
-    )
+    clock = Clock(plan.steps, plan.steps_per_epoch)
+    even = np.linspace(0, plan.steps - 1, MOST_POINTS)
     steps = np.unique(np.concatenate([np.arange(min(100, plan.steps)), even.round()])).astype(int)
     return steps, np.array([config.curves(step, clock)["lr"] for step in steps.tolist()])
 
@@ -91,10 +89,8 @@ class ScheduleDesigner(Dashboard):
     ) -> None:
         plan = Plan(steps=steps)
         given = ["cosine", "piecewise"] if schedules is None else schedules
-        configs = [
-            _as_config(each, plan)
-            for each in (given if isinstance(given, list | tuple) else [given])
-        ]
+        several = given if isinstance(given, list | tuple) else [given]
+        configs = [_as_config(each, plan) for each in several]
         super().__init__()
         self.plan, self.configs = plan, configs
         self.chosen = self.part = 0
@@ -146,9 +142,8 @@ class ScheduleDesigner(Dashboard):
         """Overlay the config in a YAML or JSON file: one of ours, or a NeMo training file."""
         with self.problem.catching():
             config = load_config(path)
-            plan = self.plan.replace(
-                steps=max(2, config.schedule.stated_length() or self.plan.steps)
-            )
+            length = config.schedule.stated_length() or self.plan.steps
+            plan = self.plan.replace(steps=max(2, length))
             self.show([*self.configs, _as_config(config, plan)], plan, len(self.configs))
 
     def code(self) -> str:
@@ -174,9 +169,8 @@ def _set_parts(board: ScheduleDesigner, pieces: list[Schedule]) -> None:
 
 def _set_part(board: ScheduleDesigner, schedule: Schedule | str) -> None:
     pieces = editing.parts_of(board.config.schedule)
-    pieces[board.part] = (
-        _starter(board, schedule, not board.part) if isinstance(schedule, str) else schedule
-    )
+    part = _starter(board, schedule, not board.part) if isinstance(schedule, str) else schedule
+    pieces[board.part] = part
     _set_parts(board, pieces)
 
 
@@ -184,20 +178,16 @@ def _stretch(board: ScheduleDesigner) -> tuple[Schedule, int, int]:
     """The chosen part, its first step and its length."""
     pieces = editing.parts_of(board.config.schedule)
     first = sum(piece.stated_length() or 0 for piece in pieces[: board.part])
-    return (
-        pieces[board.part],
-        first,
-        pieces[board.part].stated_length() or max(1, board.plan.steps - first),
-    )
+    part = pieces[board.part]
+    return part, first, part.stated_length() or max(1, board.plan.steps - first)
 
 
 def _move_point(board: ScheduleDesigner, index: int | None, step: float, rate: float) -> None:
     shape, first, length = _stretch(board)
     if isinstance(shape, Piecewise):
         with board.problem.catching():
-            _set_part(
-                board, editing.with_point(shape, index, step - first, rate, board.config.lr, length)
-            )
+            moved = editing.with_point(shape, index, step - first, rate, board.config.lr, length)
+            _set_part(board, moved)
 
 
 def _as_config(given: Any, plan: Plan) -> OptimizerConfig:
@@ -218,15 +208,15 @@ def _assemble(board: ScheduleDesigner) -> None:
 
         return dropdown(label, ["…"], "…", act, tip)
 
+    def show_yaml() -> None:
+        board.show_code(config_text(board.config))
+
     def send() -> None:
         with board.problem.catching():
             board.training.begin(board.config, steps=board.plan.steps)
 
-    board.rates = Plot(
-        "The learning rate at each step",
-        lambda *at: _move_point(board, None, *at),
-        on_drag=partial(_move_point, board),
-    )
+    move = partial(_move_point, board)
+    board.rates = Plot("The learning rate at each step", partial(move, None), on_drag=move)
     board.map, board.losses = Plot("Descent on a noisy bowl"), Plot("Its loss")
     board.note, board.problem = Note(), Note(style="ox-problem")
     board.picker = Picker(lambda index: board.show(board.configs, chosen=index), "Edit this curve")
@@ -236,9 +226,8 @@ def _assemble(board: ScheduleDesigner) -> None:
         "part", lambda part: setattr(board, "part", part - 1), "The part to edit"
     )
     board.kind_menu = menu("schedule", partial(_set_part, board), "The shape of this curve or part")
-    board.panel = ConfigPanel(
-        board.configs[0].schedule, lambda new, _: _set_part(board, new), lists=True
-    )
+    first = board.configs[0].schedule
+    board.panel = ConfigPanel(first, lambda new, _: _set_part(board, new), lists=True)
     board.plan_panel = ConfigPanel(
         board.plan,
         lambda plan, name: _edit(board, plan, **({"lr": plan.lr} if name == "lr" else {})),
@@ -249,61 +238,37 @@ def _assemble(board: ScheduleDesigner) -> None:
         description="file", placeholder="config.yaml", tooltip="A config file to overlay"
     )
     board.add_menu.layout.width = "170px"
-    board.arrange(
-        [
-            board.add_menu,
-            button("Remove", "Remove the chosen part or curve", board.remove),
-            board.code_button("This config as Python"),
-            button(
-                "Copy as YAML",
-                "This config as a file",
-                lambda: board.show_code(config_text(board.config)),
-            ),
-            button("Send to live training", "Train with this config", send, "play"),
-        ],
-        [
-            board.note,
-            board.problem,
-            parts.pictures((board.rates, 5), (parts.column(board.map, board.losses), 3)),
-        ],
-        [
-            *(board.picker, board.part_menu, board.kind_menu, board.panel, board.then_menu),
-            *(Note("The run", "ox-heading"), board.plan_panel, board.log_scale),
-            parts.row(
-                parts.styled(board.file_name, "ox-grow"),
-                button("Load", "Overlay this file", lambda: board.load(board.file_name.value)),
-            ),
-        ],
-    )
+    toolbar = [
+        board.add_menu,
+        button("Remove", "Remove the chosen part or curve", board.remove),
+        board.code_button("This config as Python"),
+        button("Copy as YAML", "This config as a file", show_yaml),
+        button("Send to live training", "Train with this config", send, "play"),
+    ]
+    pictures = parts.pictures((board.rates, 5), (parts.column(board.map, board.losses), 3))
+    load = button("Load", "Overlay this file", lambda: board.load(board.file_name.value))
+    side = [board.picker, board.part_menu, board.kind_menu, board.panel, board.then_menu]
+    side += [Note("The run", "ox-heading"), board.plan_panel, board.log_scale]
+    side += [parts.row(parts.styled(board.file_name, "ox-grow"), load)]
+    board.arrange(toolbar, [board.note, board.problem, pictures], side)
 
 # %% ../../../nbs/dashboards/schedule_designer/board.ipynb #aab00552
 def _draw(board: ScheduleDesigner, curves: list[tuple[Floats, Floats]]) -> None:
     labels = numbered([config.schedule.name for config in board.configs])
-    looks: list[Spec] = [
-        {
-            "name": label,
-            "line": {"color": PALETTE[index], "width": 2.5 if index == board.chosen else 1.5},
-        }
-        for index, label in enumerate(labels)
-    ]
+    looks: list[Spec] = []
+    for index, label in enumerate(labels):
+        width = 2.5 if index == board.chosen else 1.5
+        looks.append({"name": label, "line": {"color": PALETTE[index], "width": width}})
     shape, first, length = _stretch(board)
-    points = (
-        editing.handles(shape, board.config.lr, first, length)
-        if isinstance(shape, Piecewise)
-        else []
-    )
+    lr = board.config.lr
+    points = editing.handles(shape, lr, first, length) if isinstance(shape, Piecewise) else []
     # While there are points to drag, the axis holds still under the pointer.
     top = max(config.lr or 0 for config in board.configs) if points else 0
     top = float(max(top, *(rates.max() for _, rates in curves))) or 1.0
-    scale = (
-        {"type": "log", "range": [np.log10(top) - 4, np.log10(top) + 0.2]}
-        if board.log_scale.value
-        else {"range": [0, 1.08 * top]}
-    )
-    axes = layout(
-        xaxis=axis("step", range=[0, board.plan.steps]),
-        yaxis=axis("learning rate", tickformat=".2~g", **scale),
-    )
+    log = {"type": "log", "range": [np.log10(top) - 4, np.log10(top) + 0.2]}
+    scale = log if board.log_scale.value else {"range": [0, 1.08 * top]}
+    yaxis = axis("learning rate", tickformat=".2~g", **scale)
+    axes = layout(xaxis=axis("step", range=[0, board.plan.steps]), yaxis=yaxis)
     board.rates.show([], axes, view=repr(axes))
     lines = [
         {"x": x, "step": x, "y": y.clip(1e-9 * top * board.log_scale.value), **look}
@@ -337,10 +302,8 @@ def _show_controls(
     board: ScheduleDesigner, curves: list[tuple[Floats, Floats]], looks: list[Spec], shape: Schedule
 ) -> None:
     remarks = [f"starts at {rates[0]:.2g}" for _, rates in curves]
-    board.picker.update(
-        [(look["name"], look["line"], r) for look, r in zip(looks, remarks, strict=True)],
-        board.chosen,
-    )
+    rows = [(look["name"], look["line"], r) for look, r in zip(looks, remarks, strict=True)]
+    board.picker.update(rows, board.chosen)
     count = len(editing.parts_of(board.config.schedule))
     parts.reveal(board.part_menu, count > 1)
     parts.offer(board.part_menu, list(range(1, count + 1)), board.part + 1)

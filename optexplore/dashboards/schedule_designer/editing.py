@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['starter', 'parts_of', 'chained', 'handles', 'with_point', 'effect']
 
-# %% ../../../nbs/dashboards/schedule_designer/editing.ipynb #472737f1
+# %% ../../../nbs/dashboards/schedule_designer/editing.ipynb #5c890f33
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ...optim.base import OptimizerConfig
 from ...optim.schedules.base import SCHEDULES, Position, Schedule, Shape
 from ...optim.schedules.compose import Chain
 from ...optim.schedules.cycles import Piecewise
+from ...optim.schedules.formulas import LENGTHS
 from ...races.race import Race, race
 
 # %% ../../../nbs/dashboards/schedule_designer/editing.ipynb #5204a891
@@ -27,11 +28,8 @@ def starter(name: str, lr: float, steps: int, warm: bool = True) -> Schedule:
         **{"milestones": (steps // 2, 3 * steps // 4), "gamma": round(0.01 ** (1 / steps), 6)},
         **{"base_lr": lr / 10, "max_lr": lr, "d_model": 64, "n_cycles": 3, "cycle_len": 2},
     }
-    options: dict[str, Any] = {
-        field: needed.get(field, 1)
-        for field, info in cls.model_fields.items()
-        if info.is_required()
-    }
+    required = [field for field, info in cls.model_fields.items() if info.is_required()]
+    options: dict[str, Any] = {field: needed.get(field, 1) for field in required}
     for field in cls.model_fields.keys() & {"warmup", "warmup_steps", "num_warmup_steps"}:
         if warm and cls is not Piecewise:
             options[field] = 0.1 if field == "warmup" else steps // 10
@@ -41,10 +39,7 @@ def starter(name: str, lr: float, steps: int, warm: bool = True) -> Schedule:
         options[field] = max(1, steps // 6)
     return cls(**options)
 
-# %% ../../../nbs/dashboards/schedule_designer/editing.ipynb #1ca335de
-_LENGTHS = ("total_steps", "max_steps", "num_training_steps", "T_max", "total_iters")
-
-
+# %% ../../../nbs/dashboards/schedule_designer/editing.ipynb #0e594231
 def parts_of(schedule: Schedule) -> list[Schedule]:
     return list(schedule.parts) if isinstance(schedule, Chain) else [schedule]
 
@@ -53,7 +48,7 @@ def chained(parts: list[Schedule], steps: int) -> Schedule:
     """The parts one after another."""
     sized = []
     for part in parts[:-1]:
-        fields = [field for field in _LENGTHS if field in type(part).model_fields]
+        fields = [field for field in LENGTHS if field in type(part).model_fields]
         if part.stated_length() is None and fields:
             part = part.replace(**{fields[0]: max(1, steps // 2)})
         steps -= part.stated_length() or 0

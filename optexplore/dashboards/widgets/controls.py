@@ -13,15 +13,8 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from optexplore.dashboards.widgets.parts import (
-    Note,
-    dropdown,
-    fold,
-    on_edit,
-    quietly,
-    replace_children,
-    styled,
-)
+from . import parts
+from .parts import Note, dropdown, on_edit, styled
 from ...errors import OptexploreError
 from ...optim.config import Config
 from ...optim.knobs import Knob
@@ -84,7 +77,7 @@ class Control(widgets.VBox):
         super().__init__([line, self.message])
 
     def show(self, value: Any) -> None:
-        with quietly():
+        with parts.quietly():
             if self.box is None:
                 self.input.value = json.dumps(value) if self.knob.kind == "other" else value
                 return
@@ -110,7 +103,7 @@ class ConfigPanel(widgets.VBox):
     def __init__(
         self,
         config: Any,
-        on_change: Callable[[Any, str], Any],
+        on_change: Callable[[Any, str], object],
         live_only: bool = False,
         lists: bool = False,
     ) -> None:
@@ -127,7 +120,8 @@ class ConfigPanel(widgets.VBox):
             self.controls = {knob.name: self._control(config, knob) for knob in knobs}
             usual = [control for control in self.controls.values() if not control.knob.rare]
             rare = [control for control in self.controls.values() if control.knob.rare]
-            replace_children(self, usual + ([fold("More options", *rare)] if rare else []))
+            folded = [parts.fold("More options", *rare)] if rare else []
+            parts.replace_children(self, usual + folded)
         self.config = config
         for name, control in self.controls.items():
             control.show(config.get(name))

@@ -4,14 +4,15 @@
 
 # %% auto #0
 __all__ = ['Widget', 'styled', 'row', 'button', 'compact', 'column', 'reveal', 'fold', 'Note', 'quietly', 'on_edit', 'dropdown',
-           'offer', 'Picker', 'CodeBox', 'family', 'keep_responsive', 'close_all_of', 'replace_children', 'Dashboard',
-           'pictures']
+           'offer', 'Picker', 'CodeBox', 'family', 'keep_responsive', 'close_all_of', 'replace_children', 'Closing',
+           'Dashboard', 'pictures']
 
-# %% ../../../nbs/dashboards/widgets/parts.ipynb #f9e95db3
+# %% ../../../nbs/dashboards/widgets/parts.ipynb #ea3629d7
 import html
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import ipywidgets as widgets
@@ -20,6 +21,7 @@ import traitlets
 from .plot import Listening, static
 from ...errors import OptexploreError
 from ...plots.style import Spec
+from ...storage import unused_path
 
 Widget: TypeAlias = widgets.Widget
 
@@ -104,9 +106,8 @@ def on_edit(widget: Widget, action: Callable[[Any], object]) -> Widget:
 def dropdown(
     label: str, options: Sequence[object], value: object, action: Callable[[Any], object], tip: str
 ) -> Widget:
-    return on_edit(
-        widgets.Dropdown(description=label, options=options, value=value, tooltip=tip), action
-    )
+    menu = widgets.Dropdown(description=label, options=options, value=value, tooltip=tip)
+    return on_edit(menu, action)
 
 
 def offer(menu: Widget, options: Sequence[object], value: object) -> None:
@@ -133,9 +134,8 @@ class Picker(widgets.VBox):
         for index, (name, line, remark) in enumerate(entries):
             swatch, pick, note = self.children[index].children
             dash = {"solid": "solid", "dot": "dotted"}.get(line.get("dash", "solid"), "dashed")
-            swatch.value = (
-                f'<span class="ox-swatch" style="border-top:3px {dash} {line["color"]}"></span>'
-            )
+            border = f"border-top:3px {dash} {line['color']}"
+            swatch.value = f'<span class="ox-swatch" style="{border}"></span>'
             pick.description = name
             (pick.add_class if index == chosen else pick.remove_class)("ox-chosen")
             note.say(remark)
@@ -180,7 +180,21 @@ def replace_children(box: Widget, children: list[Widget]) -> None:
         close_all_of(child)
 
 
-class Dashboard(widgets.VBox):
+class Closing(widgets.Box):
+    """A box that takes its contents with it."""
+
+    def close(self) -> None:
+        """Remove the dashboard, and all that is in it."""
+        for child in getattr(self, "children", ()):
+            close_all_of(child)
+        super().close()
+        self.layout.close()
+
+    def __repr__(self) -> str:
+        return f"<optexplore {type(self).__name__}: run its cell in JupyterLab to see it>"
+
+# %% ../../../nbs/dashboards/widgets/parts.ipynb #29b02c13
+class Dashboard(Closing, widgets.VBox):
     """A toolbar over a stage of pictures, with controls at the side."""
 
     def arrange(self, toolbar: list[Widget], stage: list[Widget], side: list[Widget]) -> None:
@@ -198,22 +212,22 @@ class Dashboard(widgets.VBox):
         """The button that shows and copies `code()`."""
         return button("Copy as code", tooltip, self._copy_code, "code")
 
+    def save_button(self, label: str, tip: str, name: str, write: Callable[[Path], None]) -> Widget:
+        """A button that writes a new file, and says where in the dashboard's `saved` note."""
+
+        def save() -> None:
+            with self.problem.catching():
+                write(path := unused_path(name))
+                self.saved.say(f"Saved as {path}")
+
+        return button(label, tip, save, "download")
+
     def _copy_code(self) -> None:
         self.show_code(self.code())
 
     def show_code(self, code: str) -> None:
         """Show some code over the dashboard, and copy it."""
         self.code_box.code = code
-
-    def close(self) -> None:
-        """Remove the dashboard, and all that is in it."""
-        for child in getattr(self, "children", ()):
-            close_all_of(child)
-        super().close()
-        self.layout.close()
-
-    def __repr__(self) -> str:
-        return f"<optexplore {type(self).__name__}: run its cell in JupyterLab to see it>"
 
 
 def pictures(*shares: tuple[Widget, int]) -> Widget:

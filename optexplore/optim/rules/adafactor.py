@@ -5,30 +5,24 @@
 # %% auto #0
 __all__ = ['OptionalRate', 'adafactor', 'Adafactor']
 
-# %% ../../../nbs/optim/rules/adafactor.ipynb #56352595
+# %% ../../../nbs/optim/rules/adafactor.ipynb #5e14c8e3
 import math
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, model_validator
 
 from ...errors import OptexploreError
+from .. import knobs
 from ..arrays import Array, Arrays, Hyper, Update
 from ..base import OptimizerConfig
-from ..knobs import Decay, Knob, NonNegative, Number, Positive, WeightDecay
+from ..knobs import Decay, Knob, NonNegative, Number, Positive
 from ..schedules.base import Clock
 
-# %% ../../../nbs/optim/rules/adafactor.ipynb #23b513ec
+# %% ../../../nbs/optim/rules/adafactor.ipynb #16063cfe
 def adafactor(
-    xp: Arrays,
-    h: Hyper,
-    t: int,
-    w: Array,
-    g: Array,
-    rows: Array = 0.0,
-    columns: Array = 0.0,
-    square: Array = 0.0,
-    mean: Array = 0.0,
-) -> Update:
+    xp: Arrays, h: Hyper, t: int, w: Array, g: Array,
+    rows: Array = 0.0, columns: Array = 0.0, square: Array = 0.0, mean: Array = 0.0,
+) -> Update:  # fmt: skip
     """
     u = g / √(average of g²)
     w ← w − lr·rms(w)·u / max(1, rms(u))
@@ -63,10 +57,12 @@ class Adafactor(OptimizerConfig):
     lr: OptionalRate = None  # type: ignore[assignment]
     eps: Annotated[
         tuple[NonNegative, NonNegative],
-        Knob("Added to the squared gradient", 1e-30, 1e-3, "log", rare=True, name="eps1"),
-        Knob("The least size a weight counts as", 1e-6, 1, "log", rare=True, name="eps2"),
+        Knob("ε₁: added to the squared gradient", 1e-30, 1e-3, "log", rare=True, name="eps1"),
+        Knob("ε₂: the least RMS of a weight", 1e-6, 1, "log", rare=True, name="eps2"),
     ] = (1e-30, 1e-3)
-    clip_threshold: Annotated[Positive, Knob("Largest RMS of a direction", 0.1, 10, "log")] = 1.0
+    clip_threshold: Annotated[
+        Positive, Knob("Update clipping: the largest RMS", 0.1, 10, "log")
+    ] = 1.0
     decay_rate: Annotated[
         Number,
         AfterValidator(lambda value: -abs(value)),
@@ -75,7 +71,7 @@ class Adafactor(OptimizerConfig):
     beta1: Annotated[
         Decay | None, Knob("Momentum, at the cost of memory", 0, 0.999, "near_one", live=False)
     ] = None
-    weight_decay: WeightDecay = 0.0
+    weight_decay: knobs.WeightDecay = 0.0
     scale_parameter: Annotated[bool, Knob("Scale steps by the size of the weights")] = True
     relative_step: Annotated[
         bool, Knob("Use 1 / sqrt(step) as the rate; on unless lr is given", live=False, rare=True)

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['ADAM_THEORY', 'AMSGrad', 'Decoupled', 'Fused', 'adam_direction', 'decay', 'adam', 'adam_limit', 'Adam', 'AdamW']
 
-# %% ../../../nbs/optim/rules/adam.ipynb #f0b9d540
+# %% ../../../nbs/optim/rules/adam.ipynb #37805f3f
 from typing import Annotated
 
 import torch
 
+from .. import knobs
 from ..arrays import Array, Arrays, Hyper, Update
 from ..base import OptimizerConfig
-from ..knobs import Betas, Eps, Knob, Maximize, Rate, WeightDecay
+from ..knobs import Knob
 from ..theory import Theory, second_moment_root
 
 # %% ../../../nbs/optim/rules/adam.ipynb #c40de85f
@@ -37,15 +38,9 @@ def decay(h: Hyper, w: Array, g: Array, decoupled: bool) -> tuple[Array, Array]:
 
 
 def adam(
-    xp: Arrays,
-    h: Hyper,
-    t: int,
-    w: Array,
-    g: Array,
-    mean: Array = 0.0,
-    square: Array = 0.0,
-    peak: Array = 0.0,
-) -> Update:
+    xp: Arrays, h: Hyper, t: int, w: Array, g: Array,
+    mean: Array = 0.0, square: Array = 0.0, peak: Array = 0.0,
+) -> Update:  # fmt: skip
     """
     m ← β₁m + (1 − β₁)g
     v ← β₂v + (1 − β₂)g²
@@ -62,11 +57,9 @@ def adam_limit(h: Hyper, t: int) -> Array:
 
 ADAM_THEORY = Theory(lambda h, t: h.lr, adam_limit, second_moment_root)
 
-# %% ../../../nbs/optim/rules/adam.ipynb #01ac6373
-AMSGrad = Annotated[bool, Knob("Divide by the largest average so far", live=False, rare=True)]
-Decoupled = Annotated[
-    bool, Knob("Shrink the weights directly, as AdamW does", live=False, rare=True)
-]
+# %% ../../../nbs/optim/rules/adam.ipynb #ac75fb3a
+AMSGrad = Annotated[bool, Knob("AMSGrad: use the largest second moment", live=False, rare=True)]
+Decoupled = Annotated[bool, Knob("Decoupled weight decay, as in AdamW", live=False, rare=True)]
 Fused = Annotated[bool, Knob("Use torch's fused kernel where it is safe", live=False, rare=True)]
 
 
@@ -77,13 +70,13 @@ class Adam(OptimizerConfig):
     torch_class = torch.optim.Adam
     theory = ADAM_THEORY
 
-    lr: Rate = 1e-3
-    betas: Betas = (0.9, 0.999)
-    eps: Eps = 1e-8
-    weight_decay: WeightDecay = 0.0
+    lr: knobs.Rate = 1e-3
+    betas: knobs.Betas = (0.9, 0.999)
+    eps: knobs.Eps = 1e-8
+    weight_decay: knobs.WeightDecay = 0.0
     amsgrad: AMSGrad = False
     decoupled_weight_decay: Decoupled = False
-    maximize: Maximize = False
+    maximize: knobs.Maximize = False
     fused: Fused = True
 
 
@@ -94,10 +87,10 @@ class AdamW(OptimizerConfig):
     torch_class = torch.optim.AdamW
     theory = ADAM_THEORY
 
-    lr: Rate = 1e-3
-    betas: Betas = (0.9, 0.999)
-    eps: Eps = 1e-8
-    weight_decay: WeightDecay = 1e-2
+    lr: knobs.Rate = 1e-3
+    betas: knobs.Betas = (0.9, 0.999)
+    eps: knobs.Eps = 1e-8
+    weight_decay: knobs.WeightDecay = 1e-2
     amsgrad: AMSGrad = False
-    maximize: Maximize = False
+    maximize: knobs.Maximize = False
     fused: Fused = True

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['adamax', 'Adamax', 'nadam', 'NAdam', 'radam', 'RAdam', 'adabelief', 'AdaBelief', 'adan', 'Adan']
 
-# %% ../../../nbs/optim/rules/adam_variants.ipynb #00f41340
+# %% ../../../nbs/optim/rules/adam_variants.ipynb #d2cb3488
 import math
 from dataclasses import replace
 from typing import Annotated
 
 import torch
 
+from .. import knobs
 from ..arrays import Array, Arrays, Hyper, Update
 from ..base import OptimizerConfig
-from ..knobs import Betas, Decay, Eps, Knob, Maximize, NonNegative, Rate, WeightDecay
+from ..knobs import Decay, Knob, NonNegative
 from .adam import ADAM_THEORY, Decoupled, adam_limit, decay
 from ..theory import Theory, second_moment_root
 
@@ -41,23 +42,17 @@ class Adamax(OptimizerConfig):
     torch_class = torch.optim.Adamax
     theory = replace(ADAM_THEORY, preconditioner=lambda h, state: state["exp_inf"])
 
-    lr: Rate = 2e-3
-    betas: Betas = (0.9, 0.999)
-    eps: Eps = 1e-8
-    weight_decay: WeightDecay = 0.0
-    maximize: Maximize = False
+    lr: knobs.Rate = 2e-3
+    betas: knobs.Betas = (0.9, 0.999)
+    eps: knobs.Eps = 1e-8
+    weight_decay: knobs.WeightDecay = 0.0
+    maximize: knobs.Maximize = False
 
-# %% ../../../nbs/optim/rules/adam_variants.ipynb #559d5db8
+# %% ../../../nbs/optim/rules/adam_variants.ipynb #242fab48
 def nadam(
-    xp: Arrays,
-    h: Hyper,
-    t: int,
-    w: Array,
-    g: Array,
-    mean: Array = 0.0,
-    square: Array = 0.0,
-    product: Array = 1.0,
-) -> Update:
+    xp: Arrays, h: Hyper, t: int, w: Array, g: Array,
+    mean: Array = 0.0, square: Array = 0.0, product: Array = 1.0,
+) -> Update:  # fmt: skip
     """
     m ← β₁m + (1 − β₁)g
     v ← β₂v + (1 − β₂)g²
@@ -87,15 +82,15 @@ class NAdam(OptimizerConfig):
     torch_class = torch.optim.NAdam
     theory = replace(ADAM_THEORY, stability_limit=_nadam_limit)
 
-    lr: Rate = 2e-3
-    betas: Betas = (0.9, 0.999)
-    eps: Eps = 1e-8
-    weight_decay: WeightDecay = 0.0
+    lr: knobs.Rate = 2e-3
+    betas: knobs.Betas = (0.9, 0.999)
+    eps: knobs.Eps = 1e-8
+    weight_decay: knobs.WeightDecay = 0.0
     momentum_decay: Annotated[
-        NonNegative, Knob("How fast the momentum builds up", 1e-5, 1, "log", rare=True)
+        NonNegative, Knob("Momentum decay: how fast it builds up", 1e-5, 1, "log", rare=True)
     ] = 4e-3
     decoupled_weight_decay: Decoupled = False
-    maximize: Maximize = False
+    maximize: knobs.Maximize = False
 
 # %% ../../../nbs/optim/rules/adam_variants.ipynb #c41bf347
 def _rectification(xp: Arrays, beta2: Array, t: int) -> tuple[Array, Array]:
@@ -137,12 +132,12 @@ class RAdam(OptimizerConfig):
         _radam_rate, lambda h, t: adam_limit(h, t) * h.lr / _radam_rate(h, t), second_moment_root
     )
 
-    lr: Rate = 1e-3
-    betas: Betas = (0.9, 0.999)
-    eps: Eps = 1e-8
-    weight_decay: WeightDecay = 0.0
+    lr: knobs.Rate = 1e-3
+    betas: knobs.Betas = (0.9, 0.999)
+    eps: knobs.Eps = 1e-8
+    weight_decay: knobs.WeightDecay = 0.0
     decoupled_weight_decay: Decoupled = False
-    maximize: Maximize = False
+    maximize: knobs.Maximize = False
 
 # %% ../../../nbs/optim/rules/adam_variants.ipynb #13629935
 def adabelief(
@@ -167,24 +162,17 @@ class AdaBelief(OptimizerConfig):
     rule = adabelief
     theory = ADAM_THEORY
 
-    lr: Rate = 1e-3
-    betas: Betas = (0.9, 0.999)
-    eps: Eps = 1e-16
-    weight_decay: WeightDecay = 0.0
+    lr: knobs.Rate = 1e-3
+    betas: knobs.Betas = (0.9, 0.999)
+    eps: knobs.Eps = 1e-16
+    weight_decay: knobs.WeightDecay = 0.0
     decoupled_weight_decay: Decoupled = True
 
-# %% ../../../nbs/optim/rules/adam_variants.ipynb #7e1671a1
+# %% ../../../nbs/optim/rules/adam_variants.ipynb #7b6af0c7
 def adan(
-    xp: Arrays,
-    h: Hyper,
-    t: int,
-    w: Array,
-    g: Array,
-    mean: Array = 0.0,
-    drift: Array = 0.0,
-    square: Array = 0.0,
-    previous: Array = 0.0,
-) -> Update:
+    xp: Arrays, h: Hyper, t: int, w: Array, g: Array,
+    mean: Array = 0.0, drift: Array = 0.0, square: Array = 0.0, previous: Array = 0.0,
+) -> Update:  # fmt: skip
     """
     m ← β₁m + (1 − β₁)g
     d ← β₂d + (1 − β₂)Δg
@@ -214,13 +202,13 @@ class Adan(OptimizerConfig):
     rule = adan
     theory = replace(ADAM_THEORY, stability_limit=_adan_limit)
 
-    lr: Rate = 1e-3
+    lr: knobs.Rate = 1e-3
     betas: Annotated[
         tuple[Decay, Decay, Decay],
-        Knob("Memory of the average gradient (momentum)", 0, 0.999, "near_one", name="beta1"),
-        Knob("Memory of the gradient's change", 0, 0.999, "near_one", name="beta2"),
-        Knob("Memory of the squared gradient", 0, 0.9999, "near_one", name="beta3"),
+        Knob("β₁, momentum: decay of the first moment", 0, 0.999, "near_one", name="beta1"),
+        Knob("β₂: decay of the gradient's mean change", 0, 0.999, "near_one", name="beta2"),
+        Knob("Decay of the second moment", 0, 0.9999, "near_one", name="beta3"),
     ] = (0.98, 0.92, 0.99)
-    eps: Eps = 1e-8
-    weight_decay: WeightDecay = 0.0
+    eps: knobs.Eps = 1e-8
+    weight_decay: knobs.WeightDecay = 0.0
     no_prox: Annotated[bool, Knob("Decay as AdamW does, not by dividing", rare=True)] = False

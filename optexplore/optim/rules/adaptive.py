@@ -5,23 +5,15 @@
 # %% auto #0
 __all__ = ['adagrad', 'Adagrad', 'rmsprop', 'RMSprop', 'adadelta', 'Adadelta']
 
-# %% ../../../nbs/optim/rules/adaptive.ipynb #a38cb361
+# %% ../../../nbs/optim/rules/adaptive.ipynb #4fbdf9b4
 from typing import Annotated
 
 import torch
 
+from .. import knobs
 from ..arrays import Array, Arrays, Hyper, Update
 from ..base import OptimizerConfig
-from optexplore.optim.knobs import (
-    Eps,
-    Knob,
-    Maximize,
-    Momentum,
-    NonNegative,
-    Rate,
-    Share,
-    WeightDecay,
-)
+from ..knobs import Knob, NonNegative, Share
 from ..theory import Theory, over
 
 # %% ../../../nbs/optim/rules/adaptive.ipynb #06cf393c
@@ -47,28 +39,23 @@ class Adagrad(OptimizerConfig):
         preconditioner=lambda h, state: state["sum"].sqrt() + h.eps,
     )
 
-    lr: Rate = 1e-2
+    lr: knobs.Rate = 1e-2
     lr_decay: Annotated[
-        NonNegative, Knob("Divides the rate by 1 + lr_decay * step", 1e-6, 1, "log", rare=True)
+        NonNegative,
+        Knob("Divides the learning rate by 1 + lr_decay * step", 1e-6, 1, "log", rare=True),
     ] = 0.0
-    weight_decay: WeightDecay = 0.0
+    weight_decay: knobs.WeightDecay = 0.0
     initial_accumulator_value: Annotated[
-        NonNegative, Knob("Where the sum of squares starts", 1e-6, 10, "log", live=False, rare=True)
+        NonNegative, Knob("The accumulator's initial value", 1e-6, 10, "log", live=False, rare=True)
     ] = 0.0
-    eps: Eps = 1e-10
-    maximize: Maximize = False
+    eps: knobs.Eps = 1e-10
+    maximize: knobs.Maximize = False
 
-# %% ../../../nbs/optim/rules/adaptive.ipynb #65484ac7
+# %% ../../../nbs/optim/rules/adaptive.ipynb #ea37d7e0
 def rmsprop(
-    xp: Arrays,
-    h: Hyper,
-    t: int,
-    w: Array,
-    g: Array,
-    square: Array = 0.0,
-    mean: Array = 0.0,
-    velocity: Array = 0.0,
-) -> Update:
+    xp: Arrays, h: Hyper, t: int, w: Array, g: Array,
+    square: Array = 0.0, mean: Array = 0.0, velocity: Array = 0.0,
+) -> Update:  # fmt: skip
     """
     s ← αs + (1 − α)g²
     v ← momentum·v + g / (√s + ε)
@@ -93,15 +80,15 @@ class RMSprop(OptimizerConfig):
         preconditioner=lambda h, s: (s["square_avg"] - s.get("grad_avg", 0) ** 2).sqrt() + h.eps,
     )
 
-    lr: Rate = 1e-2
-    alpha: Annotated[Share, Knob("Memory of the squared gradient", 0, 0.9999, "near_one")] = 0.99
-    eps: Eps = 1e-8
-    weight_decay: WeightDecay = 0.0
-    momentum: Momentum = 0.0
+    lr: knobs.Rate = 1e-2
+    alpha: Annotated[Share, Knob("Decay of the second moment", 0, 0.9999, "near_one")] = 0.99
+    eps: knobs.Eps = 1e-8
+    weight_decay: knobs.WeightDecay = 0.0
+    momentum: knobs.Momentum = 0.0
     centered: Annotated[
-        bool, Knob("Divide by the gradient's spread, not its size", live=False, rare=True)
+        bool, Knob("Centered: use the gradient's variance", live=False, rare=True)
     ] = False
-    maximize: Maximize = False
+    maximize: knobs.Maximize = False
 
 # %% ../../../nbs/optim/rules/adaptive.ipynb #12fb2c79
 def adadelta(
@@ -131,8 +118,8 @@ class Adadelta(OptimizerConfig):
         preconditioner=lambda h, s: ((s["square_avg"] + h.eps) / (s["acc_delta"] + h.eps)).sqrt(),
     )
 
-    lr: Annotated[NonNegative, Knob("Multiplier of each step", 1e-3, 100, "log")] = 1.0
-    rho: Annotated[Share, Knob("Memory of both averages", 0, 0.999, "near_one")] = 0.9
-    eps: Eps = 1e-6
-    weight_decay: WeightDecay = 0.0
-    maximize: Maximize = False
+    lr: Annotated[NonNegative, Knob("Learning rate: scales each step", 1e-3, 100, "log")] = 1.0
+    rho: Annotated[Share, Knob("ρ: decay of both second moments", 0, 0.999, "near_one")] = 0.9
+    eps: knobs.Eps = 1e-6
+    weight_decay: knobs.WeightDecay = 0.0
+    maximize: knobs.Maximize = False

@@ -5,25 +5,20 @@
 # %% auto #0
 __all__ = ['novograd', 'Novograd', 'lamb', 'LAMB']
 
-# %% ../../../nbs/optim/rules/layerwise.ipynb #41bd5e29
+# %% ../../../nbs/optim/rules/layerwise.ipynb #bf4bb25c
 from typing import Annotated
 
+from .. import knobs
 from ..arrays import Array, Arrays, Hyper, Update
 from ..base import OptimizerConfig
-from ..knobs import Betas, Eps, Knob, Positive, Rate, WeightDecay
+from ..knobs import Knob, Positive
 from .adam import AMSGrad, adam_direction
 
-# %% ../../../nbs/optim/rules/layerwise.ipynb #4a3158fd
+# %% ../../../nbs/optim/rules/layerwise.ipynb #4b40a6a7
 def novograd(
-    xp: Arrays,
-    h: Hyper,
-    t: int,
-    w: Array,
-    g: Array,
-    velocity: Array = 0.0,
-    square: Array = 0.0,
-    peak: Array = 0.0,
-) -> Update:
+    xp: Arrays, h: Hyper, t: int, w: Array, g: Array,
+    velocity: Array = 0.0, square: Array = 0.0, peak: Array = 0.0,
+) -> Update:  # fmt: skip
     """
     v ← β₂v + (1 − β₂)‖g‖²
     m ← β₁m + g / (√v + ε)
@@ -46,15 +41,15 @@ class Novograd(OptimizerConfig):
 
     rule = novograd
 
-    lr: Rate = 1e-3
-    betas: Betas = (0.95, 0.98)
-    eps: Eps = 1e-8
-    weight_decay: WeightDecay = 0.0
+    lr: knobs.Rate = 1e-3
+    betas: knobs.Betas = (0.95, 0.98)
+    eps: knobs.Eps = 1e-8
+    weight_decay: knobs.WeightDecay = 0.0
     grad_averaging: Annotated[bool, Knob("Average the steps, not add them up", rare=True)] = False
     amsgrad: AMSGrad = False
-    luc: Annotated[bool, Knob("Limit each step to a share of the weights", rare=True)] = False
-    luc_trust: Annotated[Positive, Knob("That share", 1e-5, 1, "log", rare=True)] = 1e-3
-    luc_eps: Eps = 1e-8
+    luc: Annotated[bool, Knob("Layer-wise update clipping (LUC)", rare=True)] = False
+    luc_trust: Annotated[Positive, Knob("LUC's trust ratio", 1e-5, 1, "log", rare=True)] = 1e-3
+    luc_eps: knobs.Eps = 1e-8
 
 # %% ../../../nbs/optim/rules/layerwise.ipynb #8118501d
 def lamb(
@@ -76,7 +71,7 @@ class LAMB(OptimizerConfig):
 
     rule = lamb
 
-    lr: Rate = 1e-3
-    betas: Betas = (0.9, 0.999)
-    eps: Eps = 1e-6
-    weight_decay: WeightDecay = 0.0
+    lr: knobs.Rate = 1e-3
+    betas: knobs.Betas = (0.9, 0.999)
+    eps: knobs.Eps = 1e-6
+    weight_decay: knobs.WeightDecay = 0.0

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['orthogonalize', 'muon', 'Muon']
 
-# %% ../../../nbs/optim/rules/muon.ipynb #57c5a643
+# %% ../../../nbs/optim/rules/muon.ipynb #51ca9ac8
 import math
 from types import SimpleNamespace
 from typing import Annotated, Any, Literal
@@ -14,19 +14,10 @@ import torch
 from pydantic import Field
 from torch import nn
 
+from .. import knobs
 from ..arrays import Array, Arrays, Hyper, Update
 from ..base import OptimizerConfig
-from optexplore.optim.knobs import (
-    Decay,
-    Eps,
-    Knob,
-    Length,
-    Momentum,
-    NonNegative,
-    Number,
-    Rate,
-    WeightDecay,
-)
+from ..knobs import Decay, Knob, Length, NonNegative, Number
 from .adam import adam_direction
 
 # %% ../../../nbs/optim/rules/muon.ipynb #acbd3afb
@@ -70,15 +61,15 @@ class Muon(OptimizerConfig):
 
     rule = muon
 
-    lr: Rate = 1e-3
-    momentum: Momentum = 0.95
-    weight_decay: WeightDecay = 0.1
-    nesterov: Annotated[bool, Knob("Step along where the momentum is about to point")] = True
+    lr: knobs.Rate = 1e-3
+    momentum: knobs.Momentum = 0.95
+    weight_decay: knobs.WeightDecay = 0.1
+    nesterov: Annotated[bool, Knob("Nesterov momentum, which looks ahead")] = True
     ns_steps: Annotated[Length, Field(lt=100), Knob("Newton-Schulz steps", 1, 10, rare=True)] = 5
     ns_coefficients: Annotated[
         tuple[Number, Number, Number], Knob("Newton-Schulz coefficient", -10, 10, rare=True)
     ] = (3.4445, -4.775, 2.0315)
-    eps: Eps = 1e-7
+    eps: knobs.Eps = 1e-7
     adjust_lr_fn: Annotated[
         Literal["original", "match_rms_adamw"] | None,
         Knob("How the step is scaled for a matrix's shape", rare=True),
@@ -88,19 +79,17 @@ class Muon(OptimizerConfig):
         Knob("Which tensors get Muon; 'all' treats a vector as one row", live=False, rare=True),
     ] = "matrices"
     adamw_lr_mult: Annotated[
-        NonNegative, Knob("The AdamW part's rate over Muon's", 1e-3, 10, "log")
+        NonNegative, Knob("Learning rate multiplier for AdamW's part", 1e-3, 10, "log")
     ] = 1.0
     adamw_betas: Annotated[
         tuple[Decay, Decay], Knob("A beta of the AdamW part", 0, 0.9999, "near_one", rare=True)
     ] = (0.9, 0.999)
-    adamw_eps: Eps = 1e-8
+    adamw_eps: knobs.Eps = 1e-8
 
     def route(self, param: torch.Tensor, owner: nn.Module | None) -> dict[str, Any]:
         lookup = isinstance(owner, nn.Embedding | nn.EmbeddingBag)
         unshaped = nn.parameter.is_lazy(param) and param is getattr(owner, "weight", None)
-        linear_map = (
-            (unshaped or param.ndim >= 2) and not lookup and "Norm" not in type(owner).__name__
-        )
-        if self.orthogonalize == "matrices" and not linear_map:
+        linear_map = (unshaped or param.ndim >= 2) and "Norm" not in type(owner).__name__
+        if self.orthogonalize == "matrices" and (lookup or not linear_map):
             return {"name": "adamw", "orthogonalize": "none"}
         return {}

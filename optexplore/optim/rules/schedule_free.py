@@ -5,27 +5,21 @@
 # %% auto #0
 __all__ = ['schedule_free_adamw', 'ScheduleFreeAdamW']
 
-# %% ../../../nbs/optim/rules/schedule_free.ipynb #e3c4fd14
+# %% ../../../nbs/optim/rules/schedule_free.ipynb #1278286d
 from typing import Annotated, Any
 
 from pydantic import Field
 
+from .. import knobs
 from ..arrays import Array, Arrays, Hyper, Update
 from ..base import OptimizerConfig
-from ..knobs import Decay, Eps, Knob, NonNegative, Rate, WeightDecay
+from ..knobs import Decay, Knob, NonNegative
 
 # %% ../../../nbs/optim/rules/schedule_free.ipynb #d4bb0534
 def schedule_free_adamw(
-    xp: Arrays,
-    h: Hyper,
-    t: int,
-    w: Array,
-    g: Array,
-    z: Array = 0.0,
-    square: Array = 0.0,
-    top_rate: Array = 0.0,
-    total: Array = 0.0,
-) -> Update:
+    xp: Arrays, h: Hyper, t: int, w: Array, g: Array,
+    z: Array = 0.0, square: Array = 0.0, top_rate: Array = 0.0, total: Array = 0.0,
+) -> Update:  # fmt: skip
     """
     z ← z − lr·g / (√v̂ + ε)
     x ← the average of z so far
@@ -49,16 +43,14 @@ class ScheduleFreeAdamW(OptimizerConfig):
     name = "schedule_free_adamw"
     rule = schedule_free_adamw
 
-    lr: Rate = 2.5e-3
+    lr: knobs.Rate = 2.5e-3
     betas: Annotated[
         tuple[Annotated[Decay, Field(gt=0)], Decay],
-        Knob(
-            "How near the average gradients are taken", 0.1, 0.999, "near_one", False, name="beta1"
-        ),
-        Knob("Memory of the squared gradient", 0, 0.9999, "near_one", name="beta2"),
+        Knob("β₁: interpolation towards the average", 0.1, 0.999, "near_one", False, name="beta1"),
+        Knob("Decay of the second moment", 0, 0.9999, "near_one", name="beta2"),
     ] = (0.9, 0.999)
-    eps: Eps = 1e-8
-    weight_decay: WeightDecay = 0.0
+    eps: knobs.Eps = 1e-8
+    weight_decay: knobs.WeightDecay = 0.0
     r: Annotated[NonNegative, Knob("Weigh step t by t ** r in the average", 0, 4, rare=True)] = 0.0
     weight_lr_power: Annotated[
         NonNegative, Knob("Weigh warm-up steps by this power of the rate", 0, 4, rare=True)

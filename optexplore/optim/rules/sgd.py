@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['SGD_THEORY', 'sgd', 'stable_curvature', 'SGD']
 
-# %% ../../../nbs/optim/rules/sgd.ipynb #be383ed5
+# %% ../../../nbs/optim/rules/sgd.ipynb #99b8839c
 from typing import Annotated, Self
 
 import torch
 from pydantic import model_validator
 
 from ...errors import OptexploreError
+from .. import knobs
 from ..arrays import Array, Arrays, Hyper, Update
 from ..base import OptimizerConfig
-from ..knobs import Knob, Maximize, Momentum, Rate, Share, WeightDecay
+from ..knobs import Knob, Share
 from ..theory import Theory, over
 
 # %% ../../../nbs/optim/rules/sgd.ipynb #f80b46b6
@@ -49,12 +50,12 @@ class SGD(OptimizerConfig):
     torch_class = torch.optim.SGD
     theory = SGD_THEORY
 
-    lr: Rate = 1e-3
-    momentum: Momentum = 0.0
-    dampening: Annotated[Share, Knob("Share of each new gradient left out", 0, 1, rare=True)] = 0.0
-    weight_decay: WeightDecay = 0.0
-    nesterov: Annotated[bool, Knob("Step along where the velocity is about to point")] = False
-    maximize: Maximize = False
+    lr: knobs.Rate = 1e-3
+    momentum: knobs.Momentum = 0.0
+    dampening: Annotated[Share, Knob("Dampening of each new gradient", 0, 1, rare=True)] = 0.0
+    weight_decay: knobs.WeightDecay = 0.0
+    nesterov: Annotated[bool, Knob("Nesterov momentum, which looks ahead")] = False
+    maximize: knobs.Maximize = False
 
     @model_validator(mode="after")
     def _nesterov_needs_momentum(self) -> Self:

@@ -5,24 +5,16 @@
 # %% auto #0
 __all__ = ['rprop', 'Rprop', 'lion', 'Lion']
 
-# %% ../../../nbs/optim/rules/signs.ipynb #49d43b3e
+# %% ../../../nbs/optim/rules/signs.ipynb #720aa36f
 from typing import Annotated
 
 import torch
 from pydantic import Field
 
+from .. import knobs
 from ..arrays import Array, Arrays, Hyper, Update
 from ..base import OptimizerConfig
-from optexplore.optim.knobs import (
-    Betas,
-    Knob,
-    Maximize,
-    NonNegative,
-    Number,
-    Positive,
-    Rate,
-    WeightDecay,
-)
+from ..knobs import Knob, NonNegative, Number, Positive
 
 # %% ../../../nbs/optim/rules/signs.ipynb #162e053b
 def rprop(
@@ -46,9 +38,9 @@ class Rprop(OptimizerConfig):
     rule = rprop
     torch_class = torch.optim.Rprop
 
-    lr: Annotated[NonNegative, Knob("The size of the first step", 1e-6, 1, "log", live=False)] = (
-        1e-2
-    )
+    lr: Annotated[
+        NonNegative, Knob("Learning rate: the first step's size", 1e-6, 1, "log", live=False)
+    ] = 1e-2
     etas: Annotated[
         tuple[Annotated[Positive, Field(lt=1)], Annotated[Number, Field(gt=1)]],
         Knob("Shrinks the step when the sign flips", 0.05, 0.95, name="eta_minus"),
@@ -59,7 +51,7 @@ class Rprop(OptimizerConfig):
         Knob("The smallest step", 1e-12, 1e-2, "log", rare=True, name="min_step"),
         Knob("The largest step", 1e-2, 100, "log", rare=True, name="max_step"),
     ] = (1e-6, 50.0)
-    maximize: Maximize = False
+    maximize: knobs.Maximize = False
 
 # %% ../../../nbs/optim/rules/signs.ipynb #2727f517
 def lion(xp: Arrays, h: Hyper, t: int, w: Array, g: Array, mean: Array = 0.0) -> Update:
@@ -78,6 +70,6 @@ class Lion(OptimizerConfig):
 
     rule = lion
 
-    lr: Rate = 1e-4
-    betas: Betas = (0.9, 0.99)
-    weight_decay: WeightDecay = 0.0
+    lr: knobs.Rate = 1e-4
+    betas: knobs.Betas = (0.9, 0.99)
+    weight_decay: knobs.WeightDecay = 0.0

@@ -167,7 +167,9 @@ class Shape(Schedule):
     """A schedule with a warm-up and a floor. Subclasses define `height`."""
 
     warmup: Annotated[Span, Knob("Warm-up: steps, or a share of the run below 1", 0, 0.5)] = 0
-    floor: Annotated[NonNegative, Knob("The lowest value it decays to", 1e-8, 1e-1, "log")] = 0.0
+    floor: Annotated[
+        NonNegative, Knob("Minimum learning rate, which it decays to", 1e-8, 1e-1, "log")
+    ] = 0.0
     total_steps: Annotated[
         Length | None, Knob("Its own length in steps, in place of the run's", 1, 10000, rare=True)
     ] = None

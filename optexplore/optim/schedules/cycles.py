@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Point', 'triangle', 'Cyclic', 'OneCycle', 'within_cycle', 'Restarts', 'Piecewise']
 
-# %% ../../../nbs/optim/schedules/cycles.ipynb #db549c30
-from typing import Annotated, Literal
+# %% ../../../nbs/optim/schedules/cycles.ipynb #a2273f93
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 from pydantic import Field, field_validator
 
-from ..knobs import Knob, Length, NonNegative, Positive, Share
+from ..knobs import Converted, Knob, Length, NonNegative, Positive, Share
 from .base import Position, Shape, Span
 from .decays import fall
 
@@ -78,10 +79,10 @@ class Piecewise(Shape):
 
     name = "piecewise"
     points: Annotated[
-        tuple[Point, ...],
+        Converted[Sequence[tuple[float | str, float]], tuple[Point, ...]],
         Field(min_length=1),
         Knob("(step, share of the run or 'end'; height) pairs, where height 1 is the full value"),
-    ] = ((0, 1.0), (0.5, 1.0), ("end", 0.0))
+    ] = cast(Any, ((0, 1.0), (0.5, 1.0), ("end", 0.0)))
 
     @field_validator("points")
     @classmethod

@@ -54,7 +54,7 @@ class Policy(Borrowed):
     ] = None
     warmup_steps: Annotated[Count | None, Knob("Warm-up, in steps", 0, 1000)] = None
     warmup_ratio: Annotated[Share | None, Knob("Warm-up, as a share of the run", 0, 0.5)] = None
-    min_lr: Annotated[NonNegative, Knob("The final rate", 1e-8, 0.1, "log")] = 0.0
+    min_lr: Annotated[NonNegative, Knob("The final learning rate", 1e-8, 0.1, "log")] = 0.0
 
     @model_validator(mode="after")
     def _steps_or_ratio(self) -> Self:
@@ -94,7 +94,7 @@ class HoldPolicy(Policy):
 class SquarePolicy(Policy):
     """A policy whose floor is not zero by default."""
 
-    min_lr: Annotated[NonNegative, Knob("The final rate", 1e-8, 0.1, "log")] = 1e-5
+    min_lr: Annotated[NonNegative, Knob("The final learning rate", 1e-8, 0.1, "log")] = 1e-5
 
 # %% ../../../nbs/optim/schedules/nemo.ipynb #c128ef0c
 def flat(at: Phases) -> float:

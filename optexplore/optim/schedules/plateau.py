@@ -28,12 +28,15 @@ class Plateau(Shape):
     """Multiply by `factor` when the metric given to `opt.observe` stops improving."""
 
     name = "plateau"
-    factor: Annotated[Positive, Field(lt=1), Knob("Share kept at each cut", 0.01, 0.99)] = 0.1
-    patience: Annotated[Count, Knob("Observations without progress that it tolerates", 0, 50)] = 10
+    factor: Annotated[Positive, Field(lt=1), Knob("Decay factor at each cut", 0.01, 0.99)] = 0.1
+    patience: Annotated[Count, Knob("Patience: observations without progress", 0, 50)] = 10
     threshold: Annotated[
-        NonNegative, Knob("The relative gain that counts as progress", 1e-6, 0.1, "log", rare=True)
+        NonNegative,
+        Knob("Threshold: the relative gain that is progress", 1e-6, 0.1, "log", rare=True),
     ] = 1e-4
-    cooldown: Annotated[Count, Knob("Observations ignored after a cut", 0, 50, rare=True)] = 0
+    cooldown: Annotated[
+        Count, Knob("Cooldown: observations ignored after a cut", 0, 50, rare=True)
+    ] = 0
     mode: Annotated[Literal["min", "max"], Knob("Whether lower or higher is better")] = "min"
 
     def height(self, at: Position) -> float:

@@ -6,8 +6,9 @@
 __all__ = ['SCHEDULES', 'Warmed', 'constant', 'linear', 'cosine', 'cosine_with_restarts', 'cosine_with_min_lr', 'polynomial',
            'inverse_sqrt', 'WarmupStableDecay']
 
-# %% ../../../nbs/optim/schedules/transformers.ipynb #1ec06395
+# %% ../../../nbs/optim/schedules/transformers.ipynb #258aea98
 import math
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from ...errors import OptexploreError
@@ -108,15 +109,8 @@ class WarmupStableDecay(Warmed):
         return base * low + (1 - low) * super().value(step, base, clock)
 
 
-_FORMULAS = (
-    constant,
-    linear,
-    cosine,
-    cosine_with_restarts,
-    cosine_with_min_lr,
-    polynomial,
-    inverse_sqrt,
-)
+_FORMULAS: list[Callable[..., float]] = [constant, linear, cosine, cosine_with_restarts]
+_FORMULAS += [cosine_with_min_lr, polynomial, inverse_sqrt]
 SCHEDULES: list[type[Schedule]] = [
     *(borrow(f"transformers.{formula.__name__}", formula, Warmed) for formula in _FORMULAS),
     borrow("transformers.constant_with_warmup", constant, Warmed),

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['save_run', 'load_run']
 
-# %% ../../../nbs/runs/files/saved_runs.ipynb #f7b6eb28
+# %% ../../../nbs/runs/files/saved_runs.ipynb #66fccc9f
 import copy
 import functools
 import json
 import warnings
 import zipfile
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -23,7 +22,7 @@ from ...aliases import Device
 from ...errors import OptexploreError
 from ...optim import registry
 from ...optim.base import OptimizerConfig
-from ...optim.registry import OptimizerLike
+from ...optim.registry import Optimizers
 from ...optim.steering import check_changes
 from ...problems import task_catalog
 from ...problems.models import learnable, rider_of
@@ -92,10 +91,7 @@ def save_run(timeline: Timeline, environment: Environment, path: PathLike, froze
 
 # %% ../../../nbs/runs/files/saved_runs.ipynb #b3438148
 def load_run(
-    path: PathLike,
-    task: Task | str | None,
-    optimizer: OptimizerLike | Sequence[OptimizerLike] | None,
-    device: Device,
+    path: PathLike, task: Task | str | None, optimizer: Optimizers | None, device: Device
 ) -> tuple[Timeline, Environment]:
     record, tensors, history = read_run(path)
     given = [] if optimizer is None else registry.several(optimizer)
@@ -147,9 +143,8 @@ def _put_back(
     first = Snapshot(0, 0, initial | under("initial/"), extra=extras[0])
     timeline = Timeline(start.trainer, start.config, first)
     state = unpack(record.optimizer, tensors)
-    timeline.snapshots.append(
-        Snapshot(record.step, record.applied, weights, state, record.scaler, extras[1])
-    )
+    last = Snapshot(record.step, record.applied, weights, state, record.scaler, extras[1])
+    timeline.snapshots.append(last)
     timeline.edits, timeline.history, timeline.stale = edits, history, True
     for key in ("step", "applied", "ends", "diverged_at", "doubt"):
         setattr(timeline, key, getattr(record, key))

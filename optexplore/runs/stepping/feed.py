@@ -47,9 +47,8 @@ class Feed:
     ) -> None:
         self.device, self.dtype = device, dtype
         self.resident = resident and source.tensors is not None and _fits(source.tensors, device)
-        self.source = (
-            replace(source, tensors=self.move(source.tensors)) if self.resident else source
-        )
+        moved = self.move(source.tensors) if self.resident else source.tensors
+        self.source = replace(source, tensors=moved)
         self._ahead = _Ahead()
         self._stream: Iterator[Batch] = iter(())
 
@@ -101,9 +100,8 @@ class Feed:
         if enlarge and source.size and source.tensors is not None:
             numbers = sum(t.numel() for t in tensors_in(source.tensors) if t.is_floating_point())
             size = 8 * source.batch_size if 0 < numbers <= 256 * source.size else None
-        return map(
-            self.move, _pass_by_workers(source) if has_workers(source) else source.in_order(size)
-        )
+        batches = _pass_by_workers(source) if has_workers(source) else source.in_order(size)
+        return map(self.move, batches)
 
     def merged(self, count: int | None) -> Batch:
         """The first `count` batches of a pass, or all of them, as one. None if that cannot be."""

@@ -61,9 +61,8 @@ class Frozen:
         for name in params.keys() & self.initial.keys() - self.shared.keys():
             if torch.equal(to_main_memory(params[name]), self.initial[name]):
                 self.shared[name] = (params[name].data, _checksum(params[name].data))
-        twin = copy_module(
-            model, shared=[params[name] for name in self.held_by(model) & params.keys()]
-        )
+        held = [params[name] for name in self.held_by(model) & params.keys()]
+        twin = copy_module(model, shared=held)
         self._models |= {model, twin}
         return twin
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GOOD', 'EDGE', 'KINDS', 'Comparison']
 
-# %% ../../../nbs/sweeps/comparing/comparison.ipynb #db1947ac
+# %% ../../../nbs/sweeps/comparing/comparison.ipynb #53c7bfbc
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...errors import OptexploreError, suggest
+from ...errors import one_of
 from ...optim.base import OptimizerConfig
 from ...plots import sweeps as pictures
 from ...plots.grids import label_of
@@ -30,24 +30,14 @@ GOOD, EDGE = 0.95, 0.06  # shares of the best progress, and of a range
 def _row(entry: Entry, goal: Goal, checkpoints: list[int], target: float) -> dict[str, Any]:
     costs, best, start = goal.costs(entry.tuning), goal.best(entry), goal.sign * goal.untrained
     good = start - costs >= GOOD * (start - costs.min(initial=np.inf))
-    rates = [
-        r.setting["lr"]
-        for r, ok in zip(entry.tuning, good, strict=True)
-        if ok and best and "lr" in r.setting
-    ]
-    arrivals = [
-        next(
-            (
-                step
-                for step, value in zip(
-                    checkpoints, r.outcome.curves.get(goal.metric, []), strict=False
-                )
-                if goal.sign * value <= goal.sign * target
-            ),
-            np.inf,
-        )
-        for r in entry.finals
-    ]
+    fine = (result.setting for result, ok in zip(entry.tuning, good, strict=True) if ok and best)
+    rates = [setting["lr"] for setting in fine if "lr" in setting]
+    width = np.log10(max(rates) / min(rates)) if rates and min(rates) > 0 else np.nan
+    arrivals = []
+    for result in entry.finals:
+        curve = zip(checkpoints, result.outcome.curves.get(goal.metric, []), strict=False)
+        there = (step for step, value in curve if goal.sign * value <= goal.sign * target)
+        arrivals.append(next(there, np.inf))
     steps = float(np.nan_to_num(np.median(arrivals or [np.inf]), posinf=np.nan))
     mean, low, high = interval(goal.sign * goal.costs(entry.finals))
     return {
@@ -55,9 +45,7 @@ def _row(entry: Entry, goal: Goal, checkpoints: list[int], target: float) -> dic
         **{f"valid_{goal.metric}": mean, "low": low, "high": high},
         **{"steps_to_target": steps, "seconds_to_target": steps * entry.step_seconds},
         "memory_mb": entry.state_bytes / 2**20,
-        "good_lr_decades": np.log10(max(rates) / min(rates))
-        if rates and min(rates) > 0
-        else np.nan,
+        "good_lr_decades": width,
         **(best.setting if best else {}),
     }
 
@@ -104,9 +92,8 @@ class Comparison:
         """A row per optimizer: its score with a 95% interval, its costs, and its best setting."""
         rows = [_row(entry, self.goal, self.checkpoints, self.target) for entry in self.entries]
         table = pd.DataFrame(rows, index=[entry.label for entry in self.entries])
-        return table.sort_values(
-            f"valid_{self.goal.metric}", ascending=self.goal.sign > 0, kind="stable"
-        )
+        score = f"valid_{self.goal.metric}"
+        return table.sort_values(score, ascending=self.goal.sign > 0, kind="stable")
 
     @functools.cached_property
     def _judged(self) -> tuple[str | None, str]:
@@ -131,12 +118,9 @@ class Comparison:
     @property
     def warnings(self) -> list[str]:
         """Best values at the edge of their ranges, trials that failed, and a guessed direction."""
-        return [unknown_direction(self.goal.metric)] * self.goal.guessed + [
-            line
-            for entry in self.entries
-            if entry.finals or self.done
-            for line in _warnings(entry, self.goal)
-        ]
+        ended = [entry for entry in self.entries if entry.finals or self.done]
+        lines = [line for entry in ended for line in _warnings(entry, self.goal)]
+        return [unknown_direction(self.goal.metric)] * self.goal.guessed + lines
 
     @property
     def configs(self) -> dict[str, OptimizerConfig]:
@@ -172,49 +156,35 @@ KINDS = ("curves", "rates", "heat map", "parallel")
 
 
 def _series(index: int, entry: Entry, first: int, results: list[Result]) -> Spec:
-    return {
-        "name": entry.label,
-        "colour": entry.colour,
-        "ids": [[index, first + i] for i in range(len(results))],
-    }
+    ids = [[index, first + place] for place in range(len(results))]
+    return {"name": entry.label, "colour": entry.colour, "ids": ids}
 
 
 def _figure(result: Comparison, kind: str, label: str | None) -> Drawing:
     goal, entries = result.goal, list(enumerate(result.entries))
     labels = [entry.label for entry in result.entries]
-    for given, known in ((kind, KINDS), (label or labels[0], labels)):
-        if given not in known:
-            raise OptexploreError(f"There is no picture of {given!r}. {suggest(given, known)}")
+    one_of("picture", kind, KINDS)
+    one_of("label", label or labels[0], labels)
     name, series = f"validation {goal.metric}", []
     if kind == "rates":
         for index, e in (pair for pair in entries if "lr" in pair[1].ranges):
-            points = {
-                "x": np.array([r.setting["lr"] for r in e.tuning]),
-                "y": goal.sign * goal.costs(e.tuning),
-            }
+            rates = np.array([result.setting["lr"] for result in e.tuning])
+            points = {"x": rates, "y": goal.sign * goal.costs(e.tuning)}
             series.append(_series(index, e, 0, e.tuning) | points)
         return pictures.against(series, "lr", name, maximize=goal.sign < 0)
     if kind == "curves":
         for index, e in entries:
-            if curves := [
-                r.outcome.curves[goal.metric] for r in e.finals if r.outcome.status == "finished"
-            ]:
-                series.append(
-                    _series(index, e, len(e.tuning), e.finals) | {"curves": np.array(curves)}
-                )
+            if finished := [r.outcome for r in e.finals if r.outcome.status == "finished"]:
+                curves = np.array([outcome.curves[goal.metric] for outcome in finished])
+                series.append(_series(index, e, len(e.tuning), e.finals) | {"curves": curves})
         return pictures.bands(series, np.array(result.checkpoints), name)
     index, entry = entries[labels.index(label or result.table.index[0])]
     if not entry.tuning or len(entry.ranges) < (2 if kind == "heat map" else 1):
         note = (
-            "No trials yet."
-            if not entry.tuning
-            else "This needs more hyperparameters in the search."
+            "This needs more hyperparameters in the search." if entry.tuning else "No trials yet."
         )
-        return [], layout(
-            title={"text": note, "y": 0.5, "font": {"size": 12}},
-            xaxis={"visible": False},
-            yaxis={"visible": False},
-        )
+        title, hidden = {"text": note, "y": 0.5, "font": {"size": 12}}, {"visible": False}
+        return [], layout(title=title, xaxis=hidden, yaxis=hidden)
     costs = goal.costs(entry.tuning)
     ranks, shares = goal.ranks(entry.tuning), entry.places
     rulers = [(n, [label_of(value_at(k, u)) for u in (0, 0.5, 1)]) for n, k in entry.ranges.items()]

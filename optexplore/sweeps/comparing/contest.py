@@ -126,9 +126,8 @@ def _headroom(entry: Entry, costs: Floats, stuck: bool) -> float:
     gaps = [abs(side).min() for side in (beside[beside < 0], beside[beside > 0]) if len(side)]
     at_the_end = not 0.01 < places[costs.argmin()] < 0.99
     unbracketed = len(gaps) < 2 and (entry.open_ended or not at_the_end)
-    decades = (
-        np.log10(knob.high / knob.low) if knob.scale == "log" and knob.low and knob.high else 0
-    )
+    low, high = knob.low, knob.high
+    decades = np.log10(high / low) if knob.scale == "log" and low and high else 0
     if (unbracketed or max(gaps, default=1) * decades > 1.1) and not stuck:
         return np.inf
     if len(entry.ranges) > 1:
@@ -140,9 +139,8 @@ def could_catch_up(rival: Entry, leader: Entry, goal: Goal) -> bool:
     """Whether more tuning of `rival` might plausibly bring it level with `leader`."""
     if not (rival.ranges and rival.tuning and leader.tuning):
         return False
-    lists = [
-        goal.costs(each) for each in (rival.tuning, rival.finals, leader.tuning, leader.finals)
-    ]
+    results = rival.tuning, rival.finals, leader.tuning, leader.finals
+    lists = list(map(goal.costs, results))
     if not np.isfinite(lists[0]).any():  # it never finished, but perhaps no rate was low enough
         diverged = any(r.outcome.status == "diverged" for r in rival.tuning)
         return diverged and rival.axis == "lr" and bool(rival.along_axis.min() > 0.1)

@@ -39,9 +39,8 @@ def judge(
     leader, *others = sorted(steady, key=lambda name: steady[name].mean())
     seeds, score = len(steady[leader]), f"{metric} {sign * steady[leader].mean():.3g}"
     level = [name for name in others if not interval(steady[name] - steady[leader])[1] > 0]
-    unsure = [
-        name for name in costs if name not in (leader, *level) and could_catch_up(name, leader)
-    ]
+    behind = [name for name in costs if name not in (leader, *level)]
+    unsure = [name for name in behind if could_catch_up(name, leader)]
     more = (
         f"more tuning could close the gap to {_listed(unsure)}, so more trials are needed"
         if unsure

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pace', 'ArenaReport', 'ArenaHost']
 
-# %% ../../../nbs/worker/hosts/arena.ipynb #a1a71ee6
+# %% ../../../nbs/worker/hosts/arena.ipynb #d0125419
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from ...sweeps.comparing.compare import comparing, measure_costs
 from ...sweeps.comparing.comparison import Comparison
 from ...sweeps.comparing.tuning import first_share
 from ...sweeps.trials import Terms
-from .base import Host, Status
+from .base import Host, JobReport
 
 # %% ../../../nbs/worker/hosts/arena.ipynb #f41d1a00
 @dataclass(frozen=True)
@@ -40,8 +40,7 @@ class Pace:
 
 
 @dataclass(frozen=True)
-class ArenaReport:
-    status: Status
+class ArenaReport(JobReport):
     pace: Pace | None
     comparison: Comparison | None
 

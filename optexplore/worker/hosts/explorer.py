@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Cut', 'ExplorerReport', 'ExplorerHost', 'has_path']
 
-# %% ../../../nbs/worker/hosts/explorer.ipynb #06ae7b90
+# %% ../../../nbs/worker/hosts/explorer.ipynb #95fe0751
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -17,7 +17,7 @@ from ...analysis.probe import Data
 from ...analysis.subjects import Earlier, Source, Trained
 from ...analysis.trails import Trail, follow
 from ...plots.style import Window
-from .base import Host, Status
+from .base import Host, JobReport
 
 # %% ../../../nbs/worker/hosts/explorer.ipynb #e2d43de1
 @dataclass(frozen=True)
@@ -34,8 +34,7 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class ExplorerReport:
-    status: Status
+class ExplorerReport(JobReport):
     cut: Cut | None
     landscape: Landscape | None
     spectrum: Spectrum | None

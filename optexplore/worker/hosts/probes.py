@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAMPLES', 'GRID', 'LiveProbe', 'Allowance', 'LiveLandscape', 'LiveSharpness', 'LiveRangeTest']
 
-# %% ../../../nbs/worker/hosts/probes.ipynb #a54df847
+# %% ../../../nbs/worker/hosts/probes.ipynb #ec0e80aa
 import time
 from collections.abc import Iterator
 
@@ -17,9 +17,10 @@ from ...analysis.landscape import Landscape, Plane
 from ...analysis.probe import Probe
 from ...analysis.range_test import RangeTest, lr_find
 from ...optim.core import preconditioners
+from ...plots.contours import framed
 from ...plots.curves import curve, stacked
 from ...plots.landscapes import map_traces
-from ...plots.style import axis, layout
+from ...plots.style import layout
 from ...runs.run import Run
 from .report import Branch, Picture
 
@@ -53,10 +54,8 @@ class LiveLandscape:
     def after_step(self) -> None:
         """Keep the weights at the steps that the trail will want, to spare replaying them."""
         run = self.branch.run
-        if (
-            run.step in trails.stops_for(run.step + 1, self.room)
-            and len(self.branch.trail) < self.room
-        ):
+        wanted = run.step in trails.stops_for(run.step + 1, self.room)
+        if wanted and len(self.branch.trail) < self.room:
             self.branch.trail[run.step] = trails.stop_at(run.model)
 
     def stale(self, running: bool) -> bool:
@@ -73,9 +72,8 @@ class LiveLandscape:
         x, y = (np.linspace(*ends, GRID) for ends in plane.around_paths())
         *_, land = plane.refining(x, y)
         (path,) = land.lines()
-        self.points = {
-            int(s): [a, b] for s, a, b in zip(path["step"], path["x"], path["y"], strict=True)
-        }
+        places = np.stack([path["x"], path["y"]], 1).tolist()
+        self.points = dict(zip(path["step"].tolist(), places, strict=True))
         self.shown = plane, land
         yield land
 
@@ -89,10 +87,7 @@ class LiveLandscape:
             self.points = dict(list(self.points.items())[::-2][::-1])
         x, y = np.array(list(self.points.values())).T
         path = {"x": x, "y": y, "line": {"color": self.branch.colour, "width": 2}}
-        axes = {
-            f"{key}axis": axis(f"path direction {n}", range=[ticks[0], ticks[-1]], showgrid=False)
-            for n, (key, ticks) in enumerate([("x", land.x.tolist()), ("y", land.y.tolist())], 1)
-        }
+        axes = framed(land.x, land.y, ("path direction 1", "path direction 2"))
         (truth,) = land.lines()
         worst = abs(truth["loss"] - truth["plane_loss"]).argmax()
         caption = (
@@ -100,7 +95,7 @@ class LiveLandscape:
             f"{truth['loss'][worst]:.3g}, and the plane says {truth['plane_loss'][worst]:.3g}."
         )
         fixed = map_traces(land.x, land.y, land.loss, "loss")
-        return Picture([], layout(**axes), fixed, [path], caption)
+        return Picture([], axes, fixed, [path], caption)
 
 # %% ../../../nbs/worker/hosts/probes.ipynb #799a2a60
 class LiveSharpness:
@@ -110,9 +105,6 @@ class LiveSharpness:
         self.branch, self.measured_at = branch, 0
         self.latest: Sharpness | None = None
         self.preconditioned = branch.run.config.theory.preconditioner is not None
-
-    def after_step(self) -> None:
-        pass
 
     def stale(self, running: bool) -> bool:
         run = self.branch.run
@@ -157,9 +149,6 @@ class LiveRangeTest:
         self.run, self.started = run, False
         self.found: RangeTest | None = None
 
-    def after_step(self) -> None:
-        pass
-
     def stale(self, running: bool) -> bool:
         return not self.started
 
@@ -172,9 +161,8 @@ class LiveRangeTest:
         if self.found is None:
             return Picture([], layout(), caption="Running the range test…")
         again = "" if self.found.suggestion or not self.step else " Drag Rewind to 0 and try again."
-        return Picture(
-            *self.found.figure(), caption=f"From step {self.step:,}: {self.found!r}{again}"
-        )
+        caption = f"From step {self.step:,}: {self.found!r}{again}"
+        return Picture(*self.found.figure(), caption=caption)
 
 
 LiveProbe = LiveLandscape | LiveSharpness | LiveRangeTest

@@ -87,7 +87,7 @@ class TimeSharing(Host):
         def enough() -> bool:
             if self.pace:
                 self._due = max(self._due, time.monotonic() - 0.1) + 1 / self.pace
-            if self.probe:
+            if isinstance(self.probe, probes.LiveLandscape):
                 self.probe.after_step()
             return interrupted() or bool(self.idle_for()) or self._probe_is_due()
 
@@ -199,10 +199,8 @@ class Session(TimeSharing):
 # %% ../../../nbs/worker/hosts/training.ipynb #ec5b2b6b
 def _choose_probe(session: Session) -> None:
     branch, session.job = session.branches[session.active], None
-    kinds: dict[str, Any] = {
-        "landscape": probes.LiveLandscape,
-        "sharpness": probes.LiveSharpness,
-    }
+    kinds: dict[str, Callable[[Branch], probes.LiveProbe]]
+    kinds = {"landscape": probes.LiveLandscape, "sharpness": probes.LiveSharpness}
     if session.side in kinds:
         session.probe = kinds[session.side](branch)
     elif session.side != "range test":
@@ -270,9 +268,7 @@ def _report(session: Session) -> Report:
         side = Picture([], layout(), caption=f"This picture could not be made. {explain(error)}")
     return Report(
         epoch=session.epoch,
-        branches=[
-            (branch.label, branch.colour, _result(branch.run)) for branch in session.branches
-        ],
+        branches=[(each.label, each.colour, _result(each.run)) for each in session.branches],
         active=session.active,
         running=session.running,
         step=run.step,

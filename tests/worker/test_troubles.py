@@ -1,0 +1,80 @@
+"""An error in making, sending or drawing a report is shown, and the worker goes on."""
+
+import threading
+from functools import partial
+
+import pytest
+from browser.lab import wait_for
+from helpers import refuses, settle
+
+import optexplore as ox
+from optexplore.worker.handle import Worker
+from optexplore.worker.hosts.base import Host
+
+
+def test_an_error_in_drawing_leaves_the_training_running(dashboard):
+    live = dashboard("spirals", steps=60, start=False, device="cpu")
+    draw, live.view.draw = live.view.draw, lambda *_: 1 / 0
+    live.start()
+    assert settle(live).status == "finished"
+    assert "ZeroDivisionError" in live.trouble.value and not live.problem.value
+    live.view.draw = draw
+    live.step()
+    assert settle(live).step == 61 and not live.trouble.value
+
+
+def test_an_error_in_the_tasks_own_picture_leaves_the_curves(dashboard):
+    task = ox.task("spirals")
+    task.picture = lambda model: {}["<no such key>"]
+    live = dashboard(task, steps=60, device="cpu")
+    assert settle(live).status == "finished" and len(live.report.traces[0]["y"]) == 60
+    assert "KeyError" in live.view.caption.value and "<no" not in live.view.caption.value
+    assert live.ask("report").result().step == 60  # a command's name was released, and still works
+
+
+@pytest.fixture
+def moody():
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    class Moody(Host):
+        mood = "fine"
+
+        def turn(self, mood):
+            self.mood = mood
+
+        def report(self):
+            return {"fine": "fine", "unsendable": threading.Lock(), "unreadable": Unreadable()}[
+                self.mood
+            ]
+
+        def next_job(self):
+            if self.mood == "no job":
+                self.mood = "fine"
+                raise RuntimeError("no job")
+
+    reports, troubles, deaths = [], [], []
+    worker = Worker(reports.append, troubles.append, deaths.append)
+    worker.open(partial(Moody))
+    yield worker, Moody, reports, troubles
+    assert not deaths and worker.process.poll() is None
+    worker.close()
+
+
+def test_no_trouble_with_a_report_ends_the_worker(moody):
+    worker, host, reports, troubles = moody
+    for mood, sign in {
+        "raising": "KeyError",
+        "unsendable": "cannot be sent",
+        "unreadable": "not a number",
+        "no job": "RuntimeError: no job",
+    }.items():
+        worker.call(host.turn, mood).result()
+        wait_for(lambda sign=sign: sign in "".join(troubles))
+    worker.call(host.turn, "unsendable")
+    with refuses("cannot be sent"):
+        worker.call(host.report).result()
+    reports.clear()
+    worker.call(host.turn, "fine")
+    assert wait_for(lambda: reports)[0] == "fine"
