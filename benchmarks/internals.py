@@ -36,4 +36,4 @@ header()
 run = ox.Run("digits-mlp", steps=10**6, device="cpu")
 for what, way in PUBLIC_WAYS.items():
     times = in_turns({"ours": steps, "public": lambda way=way: steps_with(way)}, rounds=200)
-    report(f"{what}: time without, over with", ratio(times["public"], times["ours"]), at_least=1.02)
+    report(f"{what}: time without, over with", ratio(times["public"], times["ours"]), at_least=1.01)

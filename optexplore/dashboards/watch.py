@@ -36,7 +36,7 @@ class Watch(Dashboard):
     def __init__(self, opt: torch.optim.Optimizer) -> None:
         super().__init__()
         self._timer: threading.Timer | None = None
-        self._first_news_at = 0.0
+        self._first_step_at = 0.0
         self.plot = Plot("Loss, gradient norm and learning rate")
         self.plot.show([], training_layout([]))
         self.status = Note("Waiting for the first step", "ox-status")
@@ -63,7 +63,7 @@ class Watch(Dashboard):
         self.meter.set(**{name: config.get(name)})
 
     def _heard(self, refusal: str) -> None:
-        self._first_news_at = self._first_news_at or time.monotonic()
+        self._first_step_at = self._first_step_at or (self.steering.step and time.monotonic())
         if refusal:
             self.hint.say(refusal)
         if self._timer is None:
@@ -85,7 +85,7 @@ class Watch(Dashboard):
             self.hint.say("To see the loss, call this panel's .record(loss) after each step.")
         elif "record(loss)" in self.hint.value:
             self.hint.say("")
-        waited = self._first_news_at and time.monotonic() - self._first_news_at > 5
+        waited = self._first_step_at and time.monotonic() - self._first_step_at > 5
         self.busy_note.say(BUSY_NOTE if waited and not self.plot.hears_while_busy else "")
 
 

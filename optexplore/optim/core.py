@@ -50,7 +50,7 @@ class Core(torch.optim.Optimizer, Generic[OptionsT]):
     configured: dict[str, Any] | None = None  # the numbers that it was built with
     resumed_averaged = False  # whether `set_aside` came from a checkpoint
     loaded_rates: list[float] | None = None  # from a load until the next step
-    late_scheduler: LRScheduler | None = None
+    late_schedulers: frozenset[LRScheduler] = frozenset()
 
     def __init__(
         self,
@@ -109,7 +109,8 @@ class Core(torch.optim.Optimizer, Generic[OptionsT]):
             _add_group(self, group)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k != "step" and not k.endswith("_hooks")}
+        theirs = "step", "late_schedulers"
+        return {k: v for k, v in vars(self).items() if k not in theirs and not k.endswith("_hooks")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -173,15 +174,15 @@ def _configured(opt: Core) -> dict[str, Any]:
 # %% ../../nbs/optim/core.ipynb #84d4a2cc
 def _notice_scheduler(opt: Core, caller: FrameType) -> None:
     if isinstance(reader := caller.f_locals.get("self"), LRScheduler):
-        opt.late_scheduler = reader
+        opt.late_schedulers |= {reader}
 
 
 def keep_loaded_rates(opt: Core) -> None:
-    """Undo that reset, if the scheduler's own state says that the loaded rates are current."""
-    if opt.loaded_rates is not None and opt.late_scheduler is not None:
-        rates, scheduler = opt.loaded_rates, opt.late_scheduler
-        opt.loaded_rates = opt.late_scheduler = None
-        if scheduler.get_last_lr() == rates:
+    """Undo that reset, if a scheduler's own state says that the loaded rates are current."""
+    if opt.loaded_rates is not None and opt.late_schedulers:
+        rates, late = opt.loaded_rates, opt.late_schedulers
+        opt.loaded_rates, opt.late_schedulers = None, frozenset()
+        if any(getattr(each, "_last_lr", None) == rates for each in late):
             for group, rate in zip(opt.param_groups, rates, strict=True):
                 put_rate(group, rate)
 

@@ -76,7 +76,7 @@ class TaskData:
 
 # %% ../../nbs/problems/task.ipynb #23f17093
 class Task(TaskData):
-    """What to train.
+    """What to train: a model, its data and its loss.
 
     Parameters
     ----------

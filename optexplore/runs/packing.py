@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['pack', 'unpack', 'described', 'as_if_saved']
 
-# %% ../../nbs/runs/packing.ipynb #9c10ae43
+# %% ../../nbs/runs/packing.ipynb #f4f43c7b
 import json
 import math
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,7 @@ def unpack(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     if not isinstance(value, dict):
         return value
     ((tag, content),) = value.items()
-    readers = {
+    readers: dict[str, Callable[[], object]] = {
         "tensor": lambda: tensors[content],
         "sparse": lambda: tensors[content].to_sparse(1),
         "permuted": lambda: torch.permute(*unpack(content, tensors)),
@@ -68,7 +69,7 @@ def unpack(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
         "dtype": lambda: _DTYPES[content],
         "float": lambda: float(content),
     }
-    return readers[tag]()  # type: ignore[no-untyped-call]
+    return readers[tag]()
 
 
 def described(config: OptimizerConfig) -> dict[str, Any]:

@@ -171,13 +171,16 @@ def advance(timeline: Timeline, target: int, after_step: Callable[[], object] = 
         timeline.seconds_to_snapshot -= time.perf_counter() - started
         if len(timeline.history.pending) >= block:
             _read(timeline)
-        return after_step() or timeline.diverged_at is not None
+        return after_step()
 
-    steps = range(first, target if timeline.diverged_at is None else first)
+    def steps() -> Iterator[int]:  # asked afresh each time, since `after_step` may move the run
+        while timeline.step < target and timeline.diverged_at is None:
+            yield timeline.step
+
     detail = details(trainer, lambda step: (step + 1) % every == 0 or step + 1 in timeline.ends)
     try:
         observers = Observer(before=apply_edits), detail, Observer(note)
-        train(trainer, steps, *observers, more_to_come=True)
+        train(trainer, steps(), *observers, more_to_come=True)
     except Exception:
         _read(timeline, weight_limit=1e12, snapshot=False)
         if timeline.diverged_at is None:
@@ -278,9 +281,10 @@ def visit(timeline: Timeline, steps: Iterable[int]) -> Iterator[Trainer]:
             yield timeline.settled()
             continue
         nearest = max(s.step for s in timeline.snapshots if s.step <= step)
-        if walker is None or walker.step < nearest:
-            walker = branch(timeline, nearest)
-        while walker.step < step and walker.diverged_at is None:
-            advance(walker, min(step, walker.step + 8))
-            tick()
+        with memory_guard("while replaying"):
+            if walker is None or walker.step < nearest:
+                walker = branch(timeline, nearest)
+            while walker.step < step and walker.diverged_at is None:
+                advance(walker, min(step, walker.step + 8))
+                tick()
         yield walker.settled()

@@ -111,7 +111,7 @@ def audit(task: Task, trial: Trial, terms: Terms, device: torch.device) -> None:
         trainer.train_mode()
         with trainer.isolated(), torch.enable_grad():
             if task.step_fn:
-                train(trainer, [0])
+                trainer.step(0)
             elif not task.classifies:
                 loss = task.loss(trainer.model, trainer.train_feed.first(0))
                 task_checks.check_weights(task, trainer.model, loss)

@@ -132,7 +132,8 @@ def _deliver(worker: Worker[Any], number: int, payload: bytes) -> None:
         succeeded, value = pickle.loads(payload)
         if not succeeded:
             raise OptexploreError(*value)
-        (future.set_result if future else worker.on_report)(value)
+        if future or not worker._ended:  # a stopped worker's last reports are not wanted
+            (future.set_result if future else worker.on_report)(value)
     except Exception as error:
         future.set_exception(error) if future else worker.on_trouble(explain(error))
 

@@ -78,7 +78,8 @@ class Server:
                 self.report_due = min(self.report_due, time.monotonic() + 0.7)  # show its effect
         except queue.Empty:
             assert session is not None
-            session.work(lambda: not self.inbox.empty() or time.monotonic() > self.report_due)
+            with self.answering(0):
+                session.work(lambda: not self.inbox.empty() or time.monotonic() > self.report_due)
             if not session.running or time.monotonic() > self.report_due:
                 self.report()
 

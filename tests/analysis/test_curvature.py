@@ -50,7 +50,9 @@ def test_against_the_dense_hessian(name):
     x, density = whole.density()
     assert np.trapezoid(density, x) == pytest.approx(1, abs=0.01)
     assert whole.shares @ whole.nodes**2 == pytest.approx((truth**2).mean(), rel=0.3)
-    assert top.plot().data and whole.plot().data
+    np.testing.assert_allclose(top.plot().data[0].y, truth[:3], rtol=1e-3)
+    (drawn,) = whole.plot().data
+    assert drawn.x[0] < truth[-1] and truth[0] < drawn.x[-1] and drawn.y.max() == density.max()
 
 
 def test_the_largest_is_not_the_largest_in_size():

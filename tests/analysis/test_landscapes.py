@@ -42,7 +42,9 @@ def test_interpolation_is_close_and_says_how_close(trained, directions):
     truth = np.log(brute_force(copy.deepcopy(trained.model), land, *trained.task.train.tensors))
     error = abs(np.log(land.loss) - truth).max() / np.ptp(truth)
     assert error < 0.015 and error / 3 < land.error < 0.01 and land.evaluated < 33**2 / 2
-    assert land.plot().data and land.plot(surface=True).data
+    for ground, *paths in (land.plot().data, land.plot(surface=True).data):
+        assert np.ptp(ground.z - np.log10(land.loss)) < 1e-9 and len(paths) == (directions == "pca")
+        assert np.array_equal(ground.customdata, land.loss) and np.array_equal(ground.x, land.x)
 
 
 def test_exact_on_the_users_own_directions_and_validation_data():
@@ -94,13 +96,19 @@ class Stream(data.IterableDataset):
 @pytest.mark.filterwarnings("ignore:.*cannot be rewound")
 @pytest.mark.parametrize("probe", PROBES)
 def test_probes_take_streams_of_dicts(probe):
-    task = ox.Task(
-        nn.Linear(4, 2),
-        Stream(),
-        batch_size=8,
-        loss_fn=lambda m, b: F.cross_entropy(m(b["x"]), b["y"]),
+    def loss_fn(model, batch):
+        return F.cross_entropy(model(batch["x"]), batch["y"])
+
+    model = nn.Linear(4, 2)
+    listed = data.DataLoader(list(Stream()), 8)
+    ours, truth = (
+        PROBES[probe](ox.Run(ox.Task(model, each, None, 8, loss_fn=loss_fn), "adam", 2).advance())
+        .plot()
+        .data[0]
+        for each in (Stream(), listed)
     )
-    assert PROBES[probe](ox.Run(task, "adam", 5).advance()).plot().data
+    shown = "customdata" if ours.type == "contour" else "y"
+    np.testing.assert_allclose(ours[shown], truth[shown], rtol=1e-2)
 
 
 def test_paths_carry_their_true_loss_and_the_variance_explained():

@@ -174,12 +174,12 @@ def test_a_step_leaves_gradients_alone_and_ignores_their_reuse(name):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_zero_gradients_and_weights_stay_finite(name):
+def test_zero_weights_with_zero_gradients_stay_zero(name):
     param = torch.zeros(2, 3, dtype=torch.float32, requires_grad=True)
     opt = ox.optimizer(name).build([param])
     for _ in range(7):
         opt.backward_step(0 * param.sum())
-    assert param.isfinite().all()
+    assert not param.any()  # nor NaN, from dividing nothing by nothing
 
 
 def test_adam_can_reach_the_worst_point_where_amsgrad_does_not():

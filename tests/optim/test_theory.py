@@ -61,8 +61,14 @@ def test_a_steady_gradient_moves_a_weight_by_the_effective_rate_over_the_precond
 
 @pytest.mark.parametrize(
     "config",
-    [ox.RMSprop(), ox.RMSprop(centered=True), ox.Adagrad(), ox.Adamax(betas=(0, 0.9))]
-    + [ox.AdaBelief(betas=(0, 0.9), eps=1e-4), ox.Adam(betas=(0, 0.9), amsgrad=True)],
+    [
+        ox.RMSprop(),
+        ox.RMSprop(centered=True),
+        ox.Adagrad(),
+        ox.Adamax(betas=(0, 0.9)),
+        ox.AdaBelief(betas=(0, 0.9), eps=1e-4),
+        ox.Adam(betas=(0, 0.9), amsgrad=True),
+    ],
     ids=repr,
 )
 def test_preconditioned_sharpness_is_that_of_the_step_that_was_taken(config):
@@ -75,9 +81,8 @@ def test_preconditioned_sharpness_is_that_of_the_step_that_was_taken(config):
     divisor = (config.lr * run.model.weight.grad / step).flatten()  # with no momentum in the way
     truth = np.linalg.eigvals((2 * x.T @ x / 40 / divisor[:, None]).numpy()).real.max()
     top = ox.sharpness(run, preconditioned=True)
-    assert top.values == pytest.approx([truth], rel=1e-4) and top.limit == pytest.approx(
-        2 / config.lr
-    )
+    assert top.values == pytest.approx([truth], rel=1e-4)
+    assert top.limit == pytest.approx(2 / config.lr)
     assert ox.sharpness(run).limit is None
 
 
@@ -101,7 +106,8 @@ def test_a_new_rule_inherits_no_theory_and_can_declare_its_own():
 def test_probes_take_anything_that_has_a_task_a_step_and_its_trainers():
     run = ox.Run("spirals", ox.Adam(lr=0.01), 30, device="cpu").advance()
     other = SimpleNamespace(task=run.task, step=20, trainers_at=run.trainers_at)
-    ours, theirs = (ox.landscape(each, "pca", 5, samples=32) for each in (other, run.fork(at=20)))
+    both = other, run.fork(at=20)
+    ours, theirs = (ox.landscape(each, "pca", 5, samples=32) for each in both)
     assert np.array_equal(ours.loss, theirs.loss) and ours.paths.equals(theirs.paths)
     tops = [
         ox.sharpness(each, samples=32, preconditioned=True) for each in (other, run.fork(at=20))

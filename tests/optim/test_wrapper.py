@@ -223,6 +223,30 @@ def test_resuming_beside_a_scheduler_in_either_order(kind, load_first):
     )
 
 
+@pytest.mark.parametrize("outer", [lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler])
+def test_resuming_with_schedulers_inside_a_scheduler_that_is_built_after_the_load(outer):
+    def schedule(opt):
+        parts = [
+            lr_scheduler.LinearLR(opt, 0.1, total_iters=3),
+            lr_scheduler.LambdaLR(opt, lambda s: 0.9**s),
+        ]
+        parts.append(lr_scheduler.CosineAnnealingLR(opt, 20))
+        return (
+            outer(opt, parts, [3, 5]) if outer is lr_scheduler.SequentialLR else outer(parts[::2])
+        )
+
+    opt = ox.SGD(lr=1.0).build([weight := one_weight()])
+    scheduler = schedule(opt)
+    rates_used(opt, weight, 8, lambda _: scheduler.step())
+    saved = opt.state_dict(), copy.deepcopy(scheduler.state_dict())
+    expected = rates_used(opt, weight, 3, lambda _: scheduler.step())
+    opt = ox.SGD(lr=1.0).build([weight])
+    opt.load_state_dict(saved[0])
+    (scheduler := schedule(opt)).load_state_dict(saved[1])
+    torch.save(opt, io.BytesIO())  # which a scheduler's lambda must not stop
+    assert rates_used(opt, weight, 3, lambda _: scheduler.step()) == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("kind", SCHEDULERS)
 def test_a_fresh_scheduler_after_a_load_starts_again_as_under_torch(kind):
     used = []

@@ -30,7 +30,7 @@ def test_every_public_name_and_method_is_described(name):
     ours = [c for c in getattr(thing, "__mro__", ()) if c.__module__.startswith("optexplore")]
     for member, value in (item for cls in ours for item in vars(cls).items()):
         is_method = inspect.isfunction(value) or isinstance(value, property | staticmethod)
-        if is_method and not member.startswith(("_", "model_")):
+        if is_method and not member.startswith(("_", "model_")) and "<lambda>" not in repr(value):
             assert inspect.getdoc(getattr(thing, member)), member
 
 

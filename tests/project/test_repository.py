@@ -38,7 +38,7 @@ def folder_of(path):
     ],
 )
 def test_the_notebooks_own_assertions(folder):
-    where = ["--path", f"nbs/{folder}", *["--skip-folder-re", "."] * (not folder)]
+    where = [f"nbs/{folder}", *["--skip-folder-re", "."] * (not folder)]
     said = tool("nbdev-test", "--n-workers", "0", "--do-print", *where)
     assert said.count("Completed") == sum(folder_of(path) == folder for path in NOTEBOOKS)
     assert "Success" in said

@@ -22,7 +22,7 @@ ox.AdamW().build(torch.nn.Linear(1, 1)).config.momentum
 ox.sweep("spirals").bset
 ox.race("ravine", 3)
 ox.sharpness(3.0)
-ox.landscape("spirals").plot().show(); ox.landscape("spirals").los
+ox.landscape("spirals").los
 ox.LiveTraining().worker.call("play", True)
 ox.LiveTraining().ask(Session.play, "yes")
 ox.Arena().ask(Session.play, True)
@@ -48,14 +48,7 @@ from optexplore.worker.hosts.training import Session
 
 
 def errors(*paths):
-    command = [
-        sys.executable,
-        "-m",
-        "mypy",
-        "--allow-untyped-defs",
-        "--allow-untyped-calls",
-        *paths,
-    ]
+    command = [sys.executable, "-m", "mypy", *paths]
     said = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert re.search(r"^(Success|Found \d+ errors? in .*checked)", said, re.M), said
     return re.findall(r"^\S*?(\w+)\.py:(\d+): error: (.*)", said, re.M)

@@ -256,9 +256,9 @@ def test_diff_tells_rounding_from_a_real_change():
         ox.Run("digits-mlp", ox.AdamW(fused=f), 150, device="cpu").advance() for f in (True, False)
     )
     rounding = ox.diff(fused, plain)
-    assert (
-        rounding.rounding and rounding.config == {"fused": (True, False)} and rounding.plot().data
-    )
+    assert rounding.rounding and rounding.config == {"fused": (True, False)}
+    gaps = rounding.plot().data[0].y
+    assert not gaps[: rounding.first_step].any() and 0 < gaps.max() < 1e-3
     seeded = ox.diff(fused, ox.Run("digits-mlp", "adamw", 150, seed=1, device="cpu").advance(5))
     assert (seeded.first_step, seeded.rounding, seeded.environment) == (0, False, {"seed": (0, 1)})
 

@@ -118,3 +118,23 @@ def test_watching_a_plain_optimizer_that_takes_a_closure():
     panel.draw()
     assert [panel.recorded.columns[name].values[0] for name in ("loss", "grad_norm")] == [9, 6]
     assert weight.item() == pytest.approx(2)
+
+
+def test_a_callback_may_move_the_run_or_bring_it_back_from_a_divergence():
+    run, calm = (ox.Run("spirals", ox.SGD(lr=0.1), 30, device="cpu") for _ in range(2))
+    run.advance(until=lambda: run.step == 5 and not run.advance(3))
+    assert run.history.equals(calm.advance().history)
+
+    def rescue():
+        if run.status == "diverged":
+            run.set(lr=0.1)
+
+    run = ox.Run("spirals", ox.SGD(lr=1e30), 30, device="cpu").advance(until=rescue)
+    assert run.status == "finished" and run.history.equals(calm.history)
+
+
+def test_a_path_can_be_replayed_in_inference_mode():
+    run = ox.Run("spirals", "adam", 20, device="cpu").advance()
+    with torch.inference_mode():
+        land = ox.landscape(run, "pca", 3, samples=16)
+    assert land.paths.equals(ox.landscape(run, "pca", 3, samples=16).paths)

@@ -83,7 +83,8 @@ def test_a_change_in_the_middle_of_a_step_waits_for_its_end():
     for changes in ({"lr": 0.5}, {"lr": -1}, {}):
         opt.step(lambda changes=changes: closure(changes))
     columns, edits = meter.read()
-    assert columns["lr"][1].tolist() == [1, 0.5, 0.5] and columns["loss"][1].tolist() == [
+    assert columns["lr"][1].tolist() == [1, 0.5, 0.5]
+    assert columns["loss"][1].tolist() == [
         0,
         -3,
         -4.5,

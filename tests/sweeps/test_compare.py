@@ -44,7 +44,16 @@ def test_a_crippled_one_loses_and_the_table_is_true(tmp_path):
     result.to_csv(tmp_path / "table.csv")
     with (tmp_path / "table.csv").open(encoding="utf-8-sig") as file:
         assert [line["optimizer"] for line in csv.DictReader(file)] == ["<b>", "'=crippled"]
-    assert result.plot().data and result.plot("rates").data and result.plot("parallel").data
+    drawn = {kind: result.plot(kind).data for kind in ("curves", "rates", "parallel")}
+    band, median = (trace for trace in drawn["curves"] if trace.name == "&lt;b&gt;")
+    curves = np.array([run.history.valid_loss.dropna() for run in runs])
+    assert list(median.x) == list(range(3, 61, 3))
+    np.testing.assert_allclose(median.y, np.median(curves, 0), rtol=1e-4)
+    np.testing.assert_allclose(band.y, [*curves.min(0), *curves.max(0)[::-1]], rtol=1e-4)
+    trials = drawn["rates"][1]
+    assert trials.x[trials.y.argmin()] == row.lr and len(trials.x) == SMALL["trials"]
+    assert len(drawn["parallel"]) == SMALL["trials"]
+    assert drawn["parallel"][-1].hovertext.startswith(f"lr={row.lr:.3g}:")  # the best is on top
 
 
 def test_a_best_value_at_the_edge_warns_and_accuracy_is_maximized():

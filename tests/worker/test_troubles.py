@@ -32,6 +32,31 @@ def test_an_error_in_the_tasks_own_picture_leaves_the_curves(dashboard):
     assert live.ask("report").result().step == 60  # a command's name was released, and still works
 
 
+def test_an_autosave_that_keeps_failing_is_reported_and_training_goes_on(dashboard, tmp_path):
+    live = dashboard("spirals", steps=60, start=False, autosave=tmp_path, autosave_every=0)
+    live.autosave.save = lambda runs: 1 / 0
+    live.restart()
+    live.start()
+    assert (
+        settle(live).status == "finished" and "Autosave failed. ZeroDivision" in live.problem.value
+    )
+    live.trouble.say("The work goes on")
+    live.worker.process.kill()
+    wait_for(lambda: "SIGKILL" in live.problem.value)
+    assert not live.trouble.value
+
+
+def test_the_arena_keeps_its_result_until_a_new_worker_reports():
+    arena = ox.Arena("spirals", ["sgd", "adam"], trials=2, steps=10, seeds=2)
+    try:
+        wait_for(lambda: arena.report and arena.report.comparison and arena.result.done)
+        configs = arena.result.configs
+        arena.restart()
+        assert arena.result.configs == configs
+    finally:
+        arena.close()
+
+
 @pytest.fixture
 def moody():
     class Unreadable:

@@ -202,7 +202,8 @@ class LiveTraining(Commands):
 
     def restart(self, resume: bool = True) -> None:
         """Start a new worker, and if `resume`, carry on from the last autosave."""
-        folder, self.cursor = self.report.autosaved if self.report and resume else "", None
+        folder = self.report.autosaved if self.report and resume else ""
+        self.report = self.cursor = None
         if self.autosave:
             self.autosave.begin()
         super().restart()
@@ -215,7 +216,7 @@ class LiveTraining(Commands):
         _draw(self, report)
 
     def _host(self) -> partial[Session]:
-        made = partial(Session, task=self.task, config=self.configs[0])
+        made = partial(Session, task=self.task, optimizer=self.configs[0])
         return partial(made, options=self.options, autosave=self.autosave)
 
     def _refused(self, error: BaseException) -> None:

@@ -47,7 +47,6 @@ class Hosted(Dashboard, Generic[HostT, ReportT]):
         """Start a new worker."""
         if hasattr(self, "worker"):
             self.worker.close()
-        self.report = None
         self._offer("")
         self.problem.say("")
         self.status.say("Starting the worker…")
@@ -57,7 +56,7 @@ class Hosted(Dashboard, Generic[HostT, ReportT]):
         except OptexploreError:
             self.worker.close()
             raise
-        self._opened.add_done_callback(self._answered)
+        self._opened.add_done_callback(partial(self._answered, self.worker))
 
     def ask(
         self,
@@ -68,7 +67,7 @@ class Hosted(Dashboard, Generic[HostT, ReportT]):
         """Call the host without waiting. A refusal appears on the dashboard."""
         self.refusal.say("")
         future = self.worker.call(command, *arguments, **options)
-        future.add_done_callback(self._answered)
+        future.add_done_callback(partial(self._answered, self.worker))
         return future
 
     def close(self) -> None:
@@ -77,8 +76,8 @@ class Hosted(Dashboard, Generic[HostT, ReportT]):
             self.worker.close()
         super().close()
 
-    def _answered(self, future: Future[Any]) -> None:
-        if (error := future.exception()) and self.worker.process.poll() is None:
+    def _answered(self, worker: Worker[HostT], future: Future[Any]) -> None:
+        if (error := future.exception()) and worker.process.poll() is None:
             if future is self._opened:
                 self._died(str(error))
             elif not (self._opened.done() and self._opened.exception()):
@@ -100,6 +99,7 @@ class Hosted(Dashboard, Generic[HostT, ReportT]):
 
     def _died(self, reason: str) -> None:
         self.status.say("Stopped")
+        self.trouble.say("")
         self.problem.say(reason)
         self._offer("Restart", self.restart)
 

@@ -198,6 +198,7 @@ class Dashboard(Closing, widgets.VBox):
     """A toolbar over a stage of pictures, with controls at the side."""
 
     def arrange(self, toolbar: list[Widget], stage: list[Widget], side: list[Widget]) -> None:
+        """Put the widgets in their places."""
         self.code_box = CodeBox()
         columns = [styled(widgets.VBox(stage), "ox-stage"), styled(widgets.VBox(side), "ox-side")]
         self.children = [row(*toolbar), styled(widgets.HBox(columns), "ox-body"), self.code_box]

@@ -32,8 +32,6 @@ from ...runs.history import read
 from ...runs.stepping.loop import Observer, train
 from ...runs.stepping.trainer import Precision
 from ...storage import PathLike, as_path
-
-Entrants = Optimizers | Mapping[str, OptimizerLike]
 from .. import settings as spaces
 from ..bench import Bench, make_terms, untrained_score
 from .comparison import Comparison
@@ -41,6 +39,8 @@ from .contest import Entry, Goal, Result, next_settings
 from ..dispatch import Executor
 from ..settings import Search
 from ..trials import Trial
+
+Entrants = Optimizers | Mapping[str, OptimizerLike]
 
 # %% ../../../nbs/sweeps/comparing/compare.ipynb #dd3e82f1
 def _labelled(optimizers: Entrants) -> dict[str, OptimizerConfig]:
