@@ -43,7 +43,10 @@ class Bench:
         # A cluster's workers may have a card that this machine lacks.
         self.device, self.local = device, pick_device(device if executor is None else "auto")
         self.memory = positive("memory_mb", memory_mb) * 2**20
-        self.store = None if store is None else Store(store, identity(task, config, terms))
+        built_in = task.recipe is not None and not task.recipe[1].keys() & {"path", "folder"}
+        self.store = (
+            None if store is None else Store(store, identity(task, config, terms), built_in)
+        )
         self.known: dict[str, Outcome] = {}
         self._opened = False
 

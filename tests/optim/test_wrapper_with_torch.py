@@ -109,7 +109,9 @@ def test_hooks_behave_as_on_a_torch_optimizer(config):
 
 
 @pytest.mark.parametrize("name", TORCHS)
-def test_torchs_own_table_of_inputs(name):
+def test_torchs_own_table_of_inputs(name, monkeypatch):
+    # Importing it would forbid setting torch's switches for the rest of this process.
+    monkeypatch.setattr(torch.backends, "disable_global_flags", lambda: None)
     from torch.testing._internal.common_optimizers import optim_db
 
     (info,) = (info for info in optim_db if info.optim_cls.__name__ == name)

@@ -129,8 +129,8 @@ def test_a_callback_may_move_the_run_or_bring_it_back_from_a_divergence():
         if run.status == "diverged":
             run.set(lr=0.1)
 
-    run = ox.Run("spirals", ox.SGD(lr=1e30), 30, device="cpu").advance(until=rescue)
-    assert run.status == "finished" and run.history.equals(calm.history)
+    run = ox.Run("spirals", ox.SGD(lr=1e30), 30, device="cpu")
+    assert run.advance(until=rescue).status == "finished" and run.history.equals(calm.history)
 
 
 def test_a_path_can_be_replayed_in_inference_mode():

@@ -171,6 +171,21 @@ def test_the_released_store_opens(tmp_path):
     )
 
 
+def test_only_a_built_in_tasks_data_may_be_rounded_otherwise(tmp_path):
+    def sweep(task):
+        return steps_taken(lambda: ox.sweep(task, "adam", RATES, 10, store=tmp_path))[1]
+
+    assert sweep(ox.task("spirals")) > 0
+    label = json.loads((tmp_path / "sweep.json").read_text())
+    label["made_for"]["data"][0] = "as on another CPU"
+    (tmp_path / "sweep.json").write_text(json.dumps(label))
+    assert sweep(task := ox.task("spirals")) == 0
+    with refuses("What differs: data"):
+        sweep(ox.Task(task.model, task.train.tensors, task.valid.tensors))
+    with refuses("What differs: data, initial loss"):
+        sweep(ox.task("spirals", batch_size=16))
+
+
 def noting_task(log):
     """A task, as if from a notebook, that notes each time that a process unpickles it."""
 

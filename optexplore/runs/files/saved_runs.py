@@ -164,9 +164,12 @@ def _check_replay(timeline: Timeline, record: Record, path: PathLike) -> None:
     suspects += ["it differs because this version corrects a result that was wrong"] * older
     suspects += ["it is this machine's rounding"] * bool(moved)
     timeline.suspects = f"{', or '.join(suspects)}."
-    timeline.tolerance = sameness.tolerance(trainer.device, trainer.setup, bool(moved))
     steps = min(timeline.step, 16 if older and trainer.setup.accumulate > 1 else 3)
-    timeline.doubt = retrace(timeline, steps, steps)
+    rounding = sameness.tolerance(trainer.device, trainer.setup, bool(moved))
+    on_cpus = record.environment.get("device") == "CPU" and trainer.device.type == "cpu"
+    strict = older and on_cpus and trainer.setup.precision == "fp32"
+    timeline.tolerance = min(rounding, 1e-4) if strict else rounding
+    timeline.doubt, timeline.tolerance = retrace(timeline, steps, steps), rounding
     last = timeline.history.table().tail(1).filter(regex="^valid_").dropna(axis=1)
     if last.size and trainer.task.valid and not timeline.doubt:
         saved = {str(name).removeprefix("valid_"): value for name, value in last.iloc[0].items()}
