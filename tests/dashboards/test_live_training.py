@@ -13,6 +13,7 @@ from tasks import X, Y
 from torch import nn
 
 import optexplore as ox
+from optexplore.dashboards.widgets.parts import quietly
 from optexplore.worker.hosts.training import Session
 
 
@@ -28,6 +29,17 @@ def test_the_defaults_pass_95_percent_and_equal_the_copied_code(dashboard):
     assert torch.equal(weights(scope["run"].model), weights(live.model))
     live.reset()
     assert settle(live).step == 0 and live.panel.config.lr == 3e-3
+
+
+def test_a_report_leaves_the_rewind_handle_where_the_user_has_it(dashboard):
+    live = dashboard("spirals", steps=50)
+    report = settle(live)
+    live.view.curves.handlers["click"](30.2, 1.0)
+    assert live.cursor == live.timeline.value == 30
+    with quietly():  # as when a drag has arrived, and has not been acted on yet
+        live.timeline.value = 10
+    live.draw(report)
+    assert live.timeline.value == 10
 
 
 def test_divergence_offers_a_way_back_and_optimizers_switch(dashboard):

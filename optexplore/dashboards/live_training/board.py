@@ -258,6 +258,8 @@ def _slide(live: LiveTraining, config: Config, name: str) -> None:
 def _drag(live: LiveTraining, step: int) -> None:
     if live.report is not None:
         live.cursor = max(0, step) if step < live.report.step else None
+        with parts.quietly():  # for a click on the curves
+            live.timeline.value = min(step, live.report.step)
         live.ask(Session.play, False)
 
 
@@ -352,7 +354,8 @@ def _draw(live: LiveTraining, report: Report) -> None:
             live.panel.show(report.settings)
             parts.offer(live.optimizer_menu, registry.optimizers(), report.config.name)
         live.timeline.max = report.steps
-        live.timeline.value = report.step if live.cursor is None else live.cursor
+        if live.cursor is None:  # or a report could pull the handle back while it is dragged
+            live.timeline.value = report.step
     hint = "" if live.cursor is None else f" · a change now makes a branch at step {live.cursor:,}"
     live.status.say(status_line(report) + hint)
     live.start_button.button_style = "" if report.running else "primary"
