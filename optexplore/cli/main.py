@@ -35,11 +35,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=optexplore.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="report versions and devices, and check the widgets")
-    lab = commands.add_parser(
-        "lab",
-        help="open the dashboards in JupyterLab",
-        epilog="Other flags, such as --no-browser and --port, go to JupyterLab.",
-    )
+    others = "Other flags, such as --no-browser and --port, go to JupyterLab."
+    lab = commands.add_parser("lab", help="open the dashboards in JupyterLab", epilog=others)
     lab.add_argument("folder", nargs="?", help="for your notebooks (default: optexplore-notebooks)")
     if parser.parse_known_args(words)[0].command == "doctor":
         parser.parse_args(words)

@@ -8,14 +8,8 @@ __all__ = ['Reader', 'read_nemo']
 # %% ../../nbs/configio/nemo.ipynb #2824124d
 from typing import Any
 
-from optexplore.configio.blocks import (
-    Entry,
-    Options,
-    blaming,
-    entries,
-    read_optimizer,
-    read_schedule,
-)
+from . import blocks
+from .blocks import Entry, Options, blaming, entries
 from .references import ABSENT, Document, Key, dotted
 from ..errors import OptexploreError
 from ..optim import registry
@@ -33,12 +27,8 @@ _BOOKKEEPING = """
     config_logger_dir
 """
 _NESTED = ("sched", "lr_scheduler", "config", "args", "params")
-_AS_ADAMW = (
-    "fused_adam",
-    "distributed_fused_adam",
-    "megatron_fused_adam",
-    "mcore_distributed_optim",
-)
+_FUSED_ADAMS = "fused_adam", "distributed_fused_adam", "megatron_fused_adam"
+_AS_ADAMW = (*_FUSED_ADAMS, "mcore_distributed_optim")
 
 
 class Reader:
@@ -112,7 +102,7 @@ def _schedule(reader: Reader, block: Entry) -> Schedule:
     if own and own.value not in (length, -1):
         reader.aside.append(own.key)
     try:
-        return read_schedule(
+        return blocks.read_schedule(
             Entry(block.key, {"name": name, **{n: e.value for n, e in options.items()}})
         )
     except OptexploreError as error:  # name the key as the file has it, which may be under `args`
@@ -147,9 +137,9 @@ def read_nemo(document: Document, key: Key) -> tuple[OptimizerConfig, list[str]]
     """The config in the block at `key`, and notes on what was renamed or set aside."""
     reader = Reader(document)
     options = reader.options(key)
-    blocks = [options.pop(name) for name in ("sched", "lr_scheduler") if name in options]
-    if len(blocks) + ("schedule" in options) > 1:
-        raise OptexploreError(f"{blocks[0].key} is one of two schedules in this block. Keep one.")
+    given = [options.pop(name) for name in ("sched", "lr_scheduler") if name in options]
+    if len(given) + ("schedule" in options) > 1:
+        raise OptexploreError(f"{given[0].key} is one of two schedules in this block. Keep one.")
     target = str(options["_target_"].value).lower() if "_target_" in options else ""
     if "config" in options and target.endswith("megatronoptimizermodule"):
         del options["_target_"]
@@ -168,9 +158,9 @@ def read_nemo(document: Document, key: Key) -> tuple[OptimizerConfig, list[str]]
         options = inner | kept
         name = f"{name.removesuffix('_params')}_params" if defaults else name
     options["name"] = Entry(named.key, name)
-    if blocks:
-        options["schedule"] = Entry(blocks[0].key, _schedule(reader, blocks[0]))
-    config = read_optimizer(dotted(key), options)
+    if given:
+        options["schedule"] = Entry(given[0].key, _schedule(reader, given[0]))
+    config = blocks.read_optimizer(dotted(key), options)
     if reader.trainer("gradient_clip_val") > 0 and config.clip_norm is None:
         reader.notes.append("trainer.gradient_clip_val is not applied. To clip, set clip_norm.")
     if document.raw((*key[:-1], "optim_param_groups"))[1] not in (ABSENT, None):

@@ -190,8 +190,24 @@ class Arena(ArenaResults):
         return "\n".join([*lines, f"result = {made}", "result"])
 
     def draw(self, report: ArenaReport) -> None:
-        """Show the trials so far."""
-        _draw(self, report)
+        """Show the trials so far, if one has ended or a menu has changed."""
+        _show_estimate(self, report)
+        result = report.comparison
+        counts = result and [(e.label, len(e.tuning), len(e.finals)) for e in result.entries]
+        menus = self.view_menu.value, self.of_menu.value
+        state = result and (counts, result.checkpoints, result.done, menus)
+        stopped = result is not None and not result.done and not report.status.doing
+        self.start_button.description = "Resume" if stopped else "Start"
+        if result is None or (state == self._drawn and report.status.doing):
+            return
+        self._drawn, labels = state, [entry.label for entry in result.entries]
+        label = self.of_menu.value if self.of_menu.value in labels else labels[0]
+        parts.offer(self.of_menu, labels, label)
+        parts.reveal(self.of_menu, self.view_menu.value != "curves")
+        self.rates.show(*result.figure("rates"), view="rates")
+        view = self.view_menu.value
+        self.second.show(*result.figure(view, label), view=f"{view} {label}")
+        self.board.value = result._repr_html_()
 
     def close(self) -> None:
         super().close()
@@ -248,27 +264,7 @@ def _assemble(arena: Arena, ticked: int, budget: Budget) -> None:
     side += [parts.row(*(arena.save_button(*export) for export in exports)), arena.saved]
     arena.arrange(toolbar, stage, side)
 
-# %% ../../nbs/dashboards/arena.ipynb #ce8987e4
-def _draw(arena: Arena, report: ArenaReport) -> None:
-    _show_estimate(arena, report)
-    result = report.comparison
-    counts = result and [(e.label, len(e.tuning), len(e.finals)) for e in result.entries]
-    menus = arena.view_menu.value, arena.of_menu.value
-    state = result and (counts, result.checkpoints, result.done, menus)
-    stopped = result is not None and not result.done and not report.status.doing
-    arena.start_button.description = "Resume" if stopped else "Start"
-    if result is None or (state == arena._drawn and report.status.doing):
-        return
-    arena._drawn, labels = state, [entry.label for entry in result.entries]
-    label = arena.of_menu.value if arena.of_menu.value in labels else labels[0]
-    parts.offer(arena.of_menu, labels, label)
-    parts.reveal(arena.of_menu, arena.view_menu.value != "curves")
-    arena.rates.show(*result.figure("rates"), view="rates")
-    view = arena.view_menu.value
-    arena.second.show(*result.figure(view, label), view=f"{view} {label}")
-    arena.board.value = result._repr_html_()
-
-
+# %% ../../nbs/dashboards/arena.ipynb #b5acea80
 def _show_estimate(arena: Arena, report: ArenaReport | None, budget: Budget | None = None) -> None:
     if report and report.pace:
         seconds = report.pace.seconds(len(arena.chosen), **vars(budget or arena.panel.config))

@@ -105,7 +105,18 @@ class LandscapeExplorer(JobBoard[ExplorerHost, ExplorerReport]):
 
     def code(self) -> str:
         """The library call for the plane on screen, given its `source`."""
-        return _code(self)
+        cut, source = self._cut(self.panel.config), "source"
+        if cut.step != self._last:
+            first, rest = ("source[0]", "*source") if self._several else ("source", "source")
+            source = f"[{first}.fork(at={cut.step}), {rest}]"
+        options = {"data": cut.data, "metric": cut.metric, "path": cut.step is not None}
+        options |= self.panel.config.changed()
+        if self.report and (land := self.report.landscape):
+            options["span"] = float(f"{max(np.ptp(land.x), np.ptp(land.y)) / 2:.4g}")
+            options["centre"] = tuple(round(float(ticks.mean()), 6) for ticks in (land.x, land.y))
+        return (
+            f"land = {call('ox.landscape', source, repr(cut.directions), **options)}\nland.plot()"
+        )
 
     def draw(self, report: ExplorerReport) -> None:
         land = report.landscape
@@ -171,19 +182,6 @@ def _assemble(
     stage += [board.caption, board.spectrum_note, parts.row(board.scrubber)]
     side = [board.plane_menu, board.data_menu, board.metric_menu, board.panel]
     board.arrange([board.view_menu, measure, code, *board.job_row], stage, side)
-
-# %% ../../nbs/dashboards/explorer.ipynb #ba497868
-def _code(board: LandscapeExplorer) -> str:
-    cut, source = board._cut(board.panel.config), "source"
-    if cut.step != board._last:
-        first, rest = ("source[0]", "*source") if board._several else ("source", "source")
-        source = f"[{first}.fork(at={cut.step}), {rest}]"
-    options = {"data": cut.data, "metric": cut.metric, "path": cut.step is not None}
-    options |= board.panel.config.changed()
-    if board.report and (land := board.report.landscape):
-        options["span"] = float(f"{max(np.ptp(land.x), np.ptp(land.y)) / 2:.4g}")
-        options["centre"] = tuple(round(float(ticks.mean()), 6) for ticks in (land.x, land.y))
-    return f"land = {call('ox.landscape', source, repr(cut.directions), **options)}\nland.plot()"
 
 # %% ../../nbs/dashboards/explorer.ipynb #5ed4adb7
 def _draw_landscape(board: LandscapeExplorer, land: Landscape, view: str) -> None:

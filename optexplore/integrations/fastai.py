@@ -118,13 +118,9 @@ class FastaiOptimizer:
         self._built = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "hypers": [
-                {k: v if v is None else float(v) for k, v in h.items()} for h in self.hypers
-            ],
-            "passed_on": [dict(values) for values in self._passed_on],
-            "optimizer": self._built and self._built.state_dict(),
-        }
+        hypers = [{k: v if v is None else float(v) for k, v in h.items()} for h in self.hypers]
+        state = self._built and self._built.state_dict()
+        return {"hypers": hypers, "passed_on": list(map(dict, self._passed_on)), "optimizer": state}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._built, self._rate_moves = None, 0

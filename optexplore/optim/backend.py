@@ -72,16 +72,11 @@ _TAKE_SPARSE = (torch.optim.SGD, torch.optim.Adagrad, RuleOptimizer)
 
 def _can_fuse(param: torch.Tensor, grad: torch.Tensor, state: Any) -> bool:
     mean = state.get("exp_avg", param) if state else param
-    return (
-        (param.is_cpu or param.is_cuda)
-        and param.is_floating_point()
-        and not grad.is_sparse
-        and grad.dtype == param.dtype
-        and param.is_contiguous()
-        and grad.is_contiguous()
-        and mean.is_contiguous()
-        and mean.shape == param.shape == grad.shape  # a resized weight would overrun its state
-    )
+    placed = (param.is_cpu or param.is_cuda) and param.is_floating_point()
+    alike = grad.dtype == param.dtype and not grad.is_sparse
+    sized = mean.shape == param.shape == grad.shape  # a resized weight would overrun its state
+    dense = alike and param.is_contiguous() and grad.is_contiguous() and mean.is_contiguous()
+    return placed and sized and dense
 
 
 def make_safe(backend: torch.optim.Optimizer) -> None:

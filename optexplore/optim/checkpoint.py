@@ -42,15 +42,14 @@ def _attributes(opt: Core) -> dict[str, Any]:
 def save_state(opt: Core) -> dict[str, Any]:
     """Everything needed to continue. It shares only the entries of the log of edits with `opt`."""
     params = opt.parameters()
+    aside = {i: opt.set_aside[p] for i, p in enumerate(params) if p in opt.set_aside}
     header = {
         "version": VERSION,
         "name": opt.config.name,
         **position_of(opt.steering),
         "configured": opt.configured,
         "params": [[opt.roster.names.get(p), _shape(p), str(p.dtype)] for p in params],
-        "training_weights": {
-            i: opt.set_aside[p] for i, p in enumerate(params) if p in opt.set_aside
-        },
+        "training_weights": aside,
         "attributes": _attributes(opt),
     }
     return _copied({**opt.backend.state_dict(), "optexplore": header})

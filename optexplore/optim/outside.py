@@ -38,13 +38,9 @@ def _options(cls: type) -> dict[str, inspect.Parameter]:
     ours = {"defaults", "name", *OptimizerConfig.model_fields} - {"lr"}
     return {name: option for name, option in found.items() if name not in ours}
 
-# %% ../../nbs/optim/outside.ipynb #83adc38d
-_FAMILIAR = {
-    "lr": knobs.Rate,
-    "eps": knobs.Eps,
-    "weight_decay": knobs.WeightDecay,
-    "momentum": knobs.Momentum,
-}
+# %% ../../nbs/optim/outside.ipynb #6b169499
+_FAMILIAR: dict[str, object] = {"lr": knobs.Rate, "eps": knobs.Eps, "momentum": knobs.Momentum}
+_FAMILIAR["weight_decay"] = knobs.WeightDecay
 
 
 def _field(option: inspect.Parameter) -> tuple[Any, Any]:

@@ -17,17 +17,9 @@ from ..errors import OptexploreError, brief
 from .base import OptimizerConfig
 from .names import Registry, class_path, key_for
 from .outside import Outside, config_class
-from optexplore.optim.rules import (
-    adafactor,
-    adam,
-    adam_variants,
-    adaptive,
-    layerwise,
-    muon,
-    schedule_free,
-    sgd,
-    signs,
-)
+from .rules import adam, adam_variants, adaptive, layerwise, muon, sgd, signs
+from .rules.adafactor import Adafactor
+from .rules.schedule_free import ScheduleFreeAdamW
 from .schedules.base import SCHEDULES, Schedule, ScheduleLike, as_schedule
 from .schedules.formulas import shape_from
 
@@ -39,8 +31,7 @@ OPTIMIZERS.fill(
         *(sgd.SGD, adam.Adam, adam.AdamW, adaptive.RMSprop, adaptive.Adagrad, adaptive.Adadelta),
         *(adam_variants.Adamax, adam_variants.NAdam, adam_variants.RAdam),
         *(adam_variants.AdaBelief, adam_variants.Adan, signs.Rprop, signs.Lion),
-        *(layerwise.Novograd, layerwise.LAMB, adafactor.Adafactor, muon.Muon),
-        schedule_free.ScheduleFreeAdamW,
+        *(layerwise.Novograd, layerwise.LAMB, Adafactor, muon.Muon, ScheduleFreeAdamW),
     ]
 )
 OptimizerClass: TypeAlias = type[OptimizerConfig] | type[torch.optim.Optimizer]

@@ -57,10 +57,8 @@ class Meter:
         self.steering = opt.steering if isinstance(opt, Optimizer) else attach_steering(opt)
         self._lock, self._in_step, self._stepping = threading.RLock(), ExitStack(), False
         self._queued: list[dict[str, object]] = []
-        self._hooks = [
-            opt.register_step_pre_hook(self._before),
-            opt.register_step_post_hook(self._after),
-        ]
+        self._hooks = [opt.register_step_pre_hook(self._before)]
+        self._hooks += [opt.register_step_post_hook(self._after)]
         if isinstance(opt, Optimizer):
             opt.measure_grad_norm = True
 

@@ -229,7 +229,7 @@ def test_tqdm_disable_is_honoured(monkeypatch, capsys):
 
     monkeypatch.delenv("TQDM_DISABLE", raising=False)
     shown = printed()
-    assert all(label in shown for label in ("steps", "Sweep", "Landscape", "Finding a learning rate"))
+    assert all(label in shown for label in ("steps", "Sweep", "Landscape", "learning rate"))
     monkeypatch.setenv("TQDM_DISABLE", "1")
     assert not printed()
 

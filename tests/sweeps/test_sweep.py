@@ -179,7 +179,8 @@ def test_only_a_built_in_tasks_data_may_be_rounded_otherwise(tmp_path):
     label = json.loads((tmp_path / "sweep.json").read_text())
     label["made_for"]["data"][0] = "as on another CPU"
     (tmp_path / "sweep.json").write_text(json.dumps(label))
-    assert sweep(task := ox.task("spirals")) == 0
+    task = ox.task("spirals")
+    assert sweep(task) == 0
     with refuses("What differs: data"):
         sweep(ox.Task(task.model, task.train.tensors, task.valid.tensors))
     with refuses("What differs: data, initial loss"):

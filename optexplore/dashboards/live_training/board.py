@@ -248,10 +248,10 @@ class Below:
             self.live.begin(config, **options)
 
 # %% ../../../nbs/dashboards/live_training/board.ipynb #b070b168
-def _slide(live: LiveTraining, config: Config, name: str) -> None:
+def _slide(live: LiveTraining, config: Config, name: str, show: bool = False) -> None:
     forked = live._fork_at_cursor()
     live.ask(Session.set, {name: config.get(name)})
-    if forked:  # the new branch's settings reset the panel, so show them again with this edit
+    if forked or show:  # a new branch resets the panel, so show it again with this edit
         _then(live.ask(Session.report), lambda report: live.panel.show(report.settings))
 
 
@@ -285,8 +285,7 @@ def _look(live: LiveTraining) -> None:
 
 def _use_suggestion(live: LiveTraining) -> None:
     if live.report and live.report.suggestion:
-        _slide(live, live.report.settings.replace(lr=live.report.suggestion), "lr")
-        _then(live.ask(Session.report), lambda report: live.panel.show(report.settings))
+        _slide(live, live.report.settings.replace(lr=live.report.suggestion), "lr", show=True)
 
 
 def _save_clicked(live: LiveTraining) -> None:

@@ -50,8 +50,5 @@ def fit_sgdr(at: Moment, n_cycles: Length, cycle_len: Length, cycle_mult: Length
     return at.lr * fall("cosine", within_cycle(at.step, first, cycle_mult))
 
 
-SCHEDULES: list[type[Schedule]] = [
-    FitOneCycle,
-    borrow("fastai.fit_flat_cos", fit_flat_cos),
-    borrow("fastai.fit_sgdr", fit_sgdr),
-]
+_BORROWED = borrow("fastai.fit_flat_cos", fit_flat_cos), borrow("fastai.fit_sgdr", fit_sgdr)
+SCHEDULES: list[type[Schedule]] = [FitOneCycle, *_BORROWED]

@@ -219,8 +219,5 @@ SCHEDULES: list[type[Schedule]] = [
     borrow("nemo.T5InverseSquareRootAnnealing", t5),
     borrow("nemo.StepLR", pytorch.step_lr, pytorch.Stepped),
     borrow("nemo.ExponentialLR", pytorch.exponential_lr, ByEpoch),
-    CosineAnnealing,
-    NoamAnnealing,
-    NoamHoldAnnealing,
-    CyclicLR,
+    *(CosineAnnealing, NoamAnnealing, NoamHoldAnnealing, CyclicLR),
 ]

@@ -60,14 +60,9 @@ def from_workers(source: Source, requests: Iterable[Request]) -> Iterator[tuple[
     lists = (
         (seed, [i.tolist() if torch.is_tensor(i) else i for i in each]) for seed, each in requests
     )
-    loader = DataLoader(
-        _Requests(source),
-        batch_size=None,
-        sampler=lists,
-        collate_fn=_as_it_is,
-        generator=torch.Generator(),  # or it would draw on the step's own
-        **source.workers,
-    )
+    own = torch.Generator()  # or the loader would draw on the step's
+    options = {"collate_fn": _as_it_is, "generator": own, **source.workers}
+    loader = DataLoader(_Requests(source), batch_size=None, sampler=lists, **options)
     for batches, sealed in loader:
         state = sealed.state
         yield batches, state and (*state[:2], torch.from_numpy(state[2]))

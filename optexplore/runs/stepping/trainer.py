@@ -20,7 +20,6 @@ from ...aliases import Batch, Numbers, Scalar, Scores
 from ...errors import OptexploreError, brief
 from ...optim.base import OptimizerConfig
 from ...optim.options import rate_tensors
-from ...optim.wrapper import Optimizer
 from ...problems import losses
 from ...problems.counts import stop_watching
 from ...problems.models import in_mode, learnable, resting_layers
@@ -88,7 +87,16 @@ class Trainer:
 
     def use(self, config: OptimizerConfig, step: int) -> None:
         """Start a fresh optimizer, with its schedule at `step`."""
-        self.opt = _new_optimizer(self, config, step)
+        model, both, per_epoch = self.model, learnable(self.model), self.steps_per_epoch
+        learns = len(list(both.parameters())) > len(list(model.parameters()))
+        if rate_tensors(config):  # it is the user's, and forks must not share it
+            config = config.replace(lr=config.lr)
+        opt = config.build(both if learns else model, self.setup.planned_steps, per_epoch)
+        if config.plateau and not per_epoch:
+            raise OptexploreError("A plateau schedule needs epochs, and this data has no length.")
+        opt.measure_grad_norm, opt.steering.held = True, True
+        opt.steering.seek(step, opt.param_groups)
+        self.opt = opt
 
     @contextmanager
     def isolated(self, purpose: str = "step") -> Iterator[None]:
@@ -128,22 +136,7 @@ class Trainer:
         dtype = PRECISIONS[self.setup.precision]
         return nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
 
-# %% ../../../nbs/runs/stepping/trainer.ipynb #988b53db
-def _new_optimizer(
-    trainer: Trainer, config: OptimizerConfig, step: int
-) -> Optimizer[OptimizerConfig]:
-    model, both, per_epoch = trainer.model, learnable(trainer.model), trainer.steps_per_epoch
-    learns = len(list(both.parameters())) > len(list(model.parameters()))
-    if rate_tensors(config):  # it is the user's, and forks must not share it
-        config = config.replace(lr=config.lr)
-    opt = config.build(both if learns else model, trainer.setup.planned_steps, per_epoch)
-    if config.plateau and not per_epoch:
-        raise OptexploreError("A plateau schedule needs epochs, and this data has no length.")
-    opt.measure_grad_norm, opt.steering.held = True, True
-    opt.steering.seek(step, opt.param_groups)
-    return opt
-
-
+# %% ../../../nbs/runs/stepping/trainer.ipynb #20be5284
 def new_scaler(trainer: Trainer) -> torch.amp.GradScaler | None:
     return torch.amp.GradScaler(trainer.device.type) if trainer.setup.precision == "fp16" else None
 

@@ -188,11 +188,8 @@ def _figure(result: Comparison, kind: str, label: str | None) -> Drawing:
     costs = goal.costs(entry.tuning)
     ranks, shares = goal.ranks(entry.tuning), entry.places
     rulers = [(n, [label_of(value_at(k, u)) for u in (0, 0.5, 1)]) for n, k in entry.ranges.items()]
-    words = [
-        text(", ".join(f"{n}={label_of(v)}" for n, v in r.setting.items()))
-        + f": {goal.sign * cost:.3g}"
-        for r, cost in zip(entry.tuning, costs, strict=True)
-    ]
+    settings = [", ".join(f"{n}={label_of(v)}" for n, v in r.setting.items()) for r in entry.tuning]
+    words = [f"{text(s)}: {goal.sign * cost:.3g}" for s, cost in zip(settings, costs, strict=True)]
     each = _series(index, entry, 0, entry.tuning) | {"words": words}
     if kind == "heat map":
         return pictures.nearest_map(shares, ranks, rulers, each)
