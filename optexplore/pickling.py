@@ -6,6 +6,8 @@
 __all__ = ['dumps']
 
 # %% ../nbs/pickling.ipynb #f442efd3
+import io
+import marshal
 import pickle
 import types
 from collections.abc import Iterator, Mapping
@@ -14,6 +16,13 @@ from typing import Any
 import cloudpickle
 
 from .errors import OptexploreError
+
+# %% ../nbs/pickling.ipynb #4fe66dca
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 # %% ../nbs/pickling.ipynb #76392dd5
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
@@ -44,7 +53,8 @@ def _fails(value: Any) -> bool:
 def dumps(message: Any, **named: Any) -> bytes:
     """`message` as bytes. If it cannot be sent, the error names the part of `named` at fault."""
     try:
-        return bytes(cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+        _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(message)
+        return file.getvalue()
     except Exception as error:
         path, parts, seen = "", list(named.items()), set[int]()
         while found := next((p for p in parts if id(p[1]) not in seen and _fails(p[1])), None):

@@ -19,7 +19,7 @@ from .probe import Data, Probe
 from .subjects import Source, trainer_of
 from ..errors import OptexploreError, whole
 from ..optim.core import preconditioners, stability_limit
-from ..plots.style import PALETTE, Drawing, Figure, Spec, axis, layout, to_figure
+from ..plots.style import PALETTE, Drawing, Figure, Spec, axis, heading, layout, to_figure
 from ..problems.models import learnable
 from ..problems.randomness import derive
 from ..progress import counting
@@ -56,7 +56,7 @@ class Sharpness:
         data = [bars | {"marker": {"color": PALETTE[0]}, "error_y": {"array": self.residuals}}]
         if self.limit is not None:
             ends = {"x": [0.5, ranks[-1] + 0.5], "y": [self.limit] * 2, "name": "full-batch limit"}
-            data.append(ends | {"mode": "lines", "line": {"color": PALETTE[4], "dash": "dash"}})
+            data.append(ends | {"mode": "lines", "line": {"color": PALETTE[3], "dash": "dash"}})
         return to_figure(data, layout(xaxis=axis("rank", dtick=1), yaxis=axis("curvature")))
 
     def __repr__(self) -> str:
@@ -149,7 +149,8 @@ class Spectrum:
     def figure(self) -> Drawing:
         x, y = self.density()
         trace = {"x": x, "y": y.clip(1e-8 * y.max()), "line": {"color": PALETTE[0]}}
-        axes = layout(xaxis=axis("eigenvalue"), yaxis=axis("density", type="log"))
+        axes = layout(xaxis=axis("eigenvalue"), yaxis=axis(type="log"))
+        axes["annotations"] = [heading("Hessian spectrum", remark="density")]
         return [{**trace, "name": "density"}], axes
 
     def __repr__(self) -> str:

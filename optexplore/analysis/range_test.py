@@ -20,7 +20,17 @@ from ..errors import OptexploreError, brief, one_of, whole
 from ..optim import registry
 from ..optim.base import OptimizerConfig
 from ..optim.registry import OptimizerLike
-from ..plots.style import PALETTE, Drawing, Figure, Spec, axis, dots, layout, to_figure
+from optexplore.plots.style import (
+    PALETTE,
+    Drawing,
+    Figure,
+    Spec,
+    axis,
+    dots,
+    heading,
+    layout,
+    to_figure,
+)
 from ..problems.losses import dtype_of
 from ..problems.models import resting_layers
 from ..problems.randomness import borrowed, derive, reseed
@@ -135,19 +145,32 @@ class RangeTest:
     def figure(self) -> Drawing:
         style = {"mode": "lines", "line": {"color": PALETTE[0], "width": 1.5}}
         data: list[Spec] = [
-            {"x": self.rates, "y": y, "name": f"seed {i}", **style}
+            {"x": self.rates, "y": y, "name": f"seed {i}", "showlegend": False, **style}
             for i, y in enumerate(self.losses)
         ]
         marks = {**({"suggestion": self.suggestion} if self.suggestion else {}), **self.fastai}
         for (name, rate), shade in zip(marks.items(), PALETTE[1:], strict=False):
             height = np.interp(np.log(rate), np.log(self.rates), self.losses[0])
             marker = {"color": shade, "size": 15 if name == "suggestion" else 9}
-            data.append(dots([rate], [height], marker, name=name))
+            data.append(
+                dots(
+                    [rate],
+                    [height],
+                    marker,
+                    name=name if name == "suggestion" else f"fastai's {name}",
+                )
+            )
         band = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "line": {"width": 0}}
         band |= {"fillcolor": PALETTE[1], "opacity": 0.15}
         shapes = [band | {"x0": self.range[0], "x1": self.range[1]}] if self.range else []
-        axes = {"xaxis": axis("learning rate", type="log"), "yaxis": axis("loss")}
-        return data, layout(**axes, shapes=shapes)
+        axes = {"xaxis": axis("learning rate", type="log"), "yaxis": axis()}
+        title = [
+            heading("Loss", remark="a line for each seed" + " · band: useful rates" * bool(shapes))
+        ]
+        legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0}
+        return data, layout(
+            **axes, shapes=shapes, annotations=title, showlegend=True, legend=legend
+        )
 
     def __repr__(self) -> str:
         if self.suggestion is None or self.range is None:

@@ -16,7 +16,8 @@ from .live_training.board import LiveTraining
 from .race_playground.board import Playground
 from .schedule_designer.board import ScheduleDesigner
 from .widgets.cells import belongs_to_this_cell
-from .widgets.parts import Closing, keep_responsive
+from .widgets.frame import Closing
+from .widgets.parts import keep_responsive
 from ..optim.base import OptimizerConfig
 from ..problems import task_catalog
 from ..problems.task import Task
@@ -33,6 +34,7 @@ class App(Closing, widgets.Tab):
         titles = ["Playground", "Live training", "Schedules", *["Arena"] * bool(task.valid)]
         later = [widgets.VBox() for _ in titles[2:]]
         super().__init__([self.playground, self.training, *later], titles=titles)
+        self.playground.stills = self.training.stills = self.stills
         self.add_class("ox-app")
         keep_responsive(self)
         self.observe(self._visit, "selected_index")
@@ -53,6 +55,7 @@ class App(Closing, widgets.Tab):
 
     def _fill(self, index: int, board: Board) -> Board:
         board.training, self.children[index].children = self, [board]
+        board.stills = self.stills
         return board
 
     def _visit(self, change: Any) -> None:

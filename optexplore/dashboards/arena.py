@@ -7,6 +7,7 @@ __all__ = ['SEARCHES', 'VIEWS', 'Budget', 'in_words', 'ArenaResults', 'Arena']
 
 # %% ../../nbs/dashboards/arena.ipynb #4c50eabb
 import html
+import itertools
 import shutil
 import tempfile
 from functools import partial
@@ -21,6 +22,7 @@ from ..configio.config_files import save_config
 from .live_training.board import Below, Trains
 from .widgets import parts
 from .widgets.controls import ConfigPanel
+from .widgets.frame import actions
 from .widgets.hosted import Hosted, JobBoard
 from .widgets.pages import write_page
 from .widgets.parts import Note, button, compact, dropdown
@@ -30,6 +32,7 @@ from ..optim import registry
 from ..optim.base import OptimizerConfig
 from ..optim.code import call, preamble, to_code
 from ..optim.config import Config
+from ..optim.contrast import names_of
 from ..optim.knobs import Knob, Length
 from ..optim.registry import Optimizers
 from ..plots.style import numbered
@@ -39,7 +42,7 @@ from ..runs.files.script import task_code
 from ..storage import PathLike
 from ..sweeps.comparing.comparison import Comparison
 from ..sweeps.settings import knobs_of
-from ..worker.hosts.arena import ArenaHost, ArenaReport
+from ..worker.hosts.arena import ArenaHost, ArenaReport, Request
 
 # %% ../../nbs/dashboards/arena.ipynb #d0dd952c
 SEARCHES: dict[str, dict[str, Any]] = {
@@ -48,7 +51,7 @@ SEARCHES: dict[str, dict[str, Any]] = {
     "lr and weight decay": {"lr": None, "weight_decay": None},
     "all three": {"lr": None, "momentum": (0, 0.99), "weight_decay": None},
 }
-VIEWS = [("curves", "curves"), ("heat map", "heat map"), ("parallel coordinates", "parallel")]
+VIEWS = [("Curves", "curves"), ("Heat map", "heat map"), ("Parallel coordinates", "parallel")]
 
 
 class Budget(Config):
@@ -97,8 +100,11 @@ class ArenaResults(JobBoard[ArenaHost, ArenaReport]):
     def save_html(self, path: PathLike) -> None:
         """Write the leaderboard and the pictures as one page that needs no network."""
         result, plots = self.result, []
-        for kind in ("rates", *(kind for _, kind in VIEWS)):
-            traces, layout = result.figure(kind)
+        each = itertools.product(
+            ("heat map", "parallel"), (entry.label for entry in result.entries)
+        )
+        for kind, label in [("rates", None), ("curves", None), *each]:
+            traces, layout = result.figure(kind, label)
             if traces:
                 plots.append(Plot(kind))
                 plots[-1].show(traces, layout)
@@ -114,6 +120,8 @@ class ArenaResults(JobBoard[ArenaHost, ArenaReport]):
         self.training.begin(config, steps=steps, seed=seed, device=self.device)
 
     def _best(self) -> OptimizerConfig:
+        if not self.result.done:
+            raise OptexploreError("The comparison is not finished, so there is no best config yet.")
         if not self.result.configs:
             raise OptexploreError("No trial has finished yet.")
         return next(iter(self.result.configs.values()))
@@ -172,59 +180,49 @@ class Arena(ArenaResults):
     @property
     def chosen(self) -> dict[str, OptimizerConfig]:
         """The configs that are ticked, by label."""
-        return {box.description: self.offered[box.description] for box in self.boxes if box.value}
+        pairs = zip(self.offered.items(), self.boxes, strict=True)
+        return dict(pair for pair, box in pairs if box.value)
 
     def start(self) -> None:
         """Run the comparison. Trials that are already done are not run again."""
         self.problem.say("")
-        self.ask(ArenaHost.start, self.chosen, self._options())
+        self.ask(ArenaHost.start, *self._request())
 
     def refresh(self) -> None:
         self.start()
 
     def code(self) -> str:
-        """The library call for this comparison."""
-        rows = [f"    {label!r}: {to_code(config)}," for label, config in self.chosen.items()]
-        made = call("ox.compare", task_code(self.task) or "task", "optimizers", **self._options())
-        lines = [preamble(self.chosen.values()), "optimizers = {", *rows, "}"]
+        """The library call for the results on screen, or if there are none, for the controls."""
+        configs, options = (self.report and self.report.request) or self._request()
+        rows = [f"    {label!r}: {to_code(config)}," for label, config in configs.items()]
+        options = options | ({} if self.device == "auto" else {"device": str(self.device)})
+        made = call("ox.compare", task_code(self.task) or "task", "optimizers", **options)
+        lines = [preamble(configs.values()), "optimizers = {", *rows, "}"]
         return "\n".join([*lines, f"result = {made}", "result"])
 
     def draw(self, report: ArenaReport) -> None:
         """Show the trials so far, if one has ended or a menu has changed."""
-        _show_estimate(self, report)
-        result = report.comparison
-        counts = result and [(e.label, len(e.tuning), len(e.finals)) for e in result.entries]
-        menus = self.view_menu.value, self.of_menu.value
-        state = result and (counts, result.checkpoints, result.done, menus)
-        stopped = result is not None and not result.done and not report.status.doing
-        self.start_button.description = "Resume" if stopped else "Start"
-        if result is None or (state == self._drawn and report.status.doing):
-            return
-        self._drawn, labels = state, [entry.label for entry in result.entries]
-        label = self.of_menu.value if self.of_menu.value in labels else labels[0]
-        parts.offer(self.of_menu, labels, label)
-        parts.reveal(self.of_menu, self.view_menu.value != "curves")
-        self.rates.show(*result.figure("rates"), view="rates")
-        view = self.view_menu.value
-        self.second.show(*result.figure(view, label), view=f"{view} {label}")
-        self.board.value = result._repr_html_()
+        _show_state(self, report, self.panel.config)
+        _draw(self, report)
 
     def close(self) -> None:
         super().close()
         if hasattr(self, "folder"):
             shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _options(self) -> dict[str, Any]:
+    def _request(self, budget: Budget | None = None) -> Request:
         search = SEARCHES[self.search_menu.value]
         usable = {name for config in self.chosen.values() for name in knobs_of(config)}
         search = {name: ends for name, ends in search.items() if name in usable}
-        return {**vars(self.panel.config), "search": search, "metric": self.metric_menu.value}
+        options = {"search": search, "metric": self.metric_menu.value}
+        return Request(self.chosen, vars(budget or self.panel.config) | options)
 
 # %% ../../nbs/dashboards/arena.ipynb #0cb72cad
 def _assemble(arena: Arena, ticked: int, budget: Budget) -> None:
     def redraw(_: object) -> None:
         if arena.report:
             arena.draw(arena.report)
+        arena.refresh_code()
 
     def pick(ids: list[int] | None) -> None:
         if ids:
@@ -232,40 +230,102 @@ def _assemble(arena: Arena, ticked: int, budget: Budget) -> None:
 
     arena.rates = Plot("Each trial's score against its learning rate", on_pick=pick)
     arena.second = Plot("Curves, or one optimizer's trials", on_pick=pick)
-    arena.board = parts.styled(widgets.HTML(), "ox-results", "ox-board")
-    arena.estimate, arena.saved = Note(), Note()
+    arena.rates.clear("Each trial appears here as a point: its score against its learning rate.")
+    arena.second.clear("Each optimizer's curves appear here once it has been tuned.")
+    arena.board, arena.estimate = parts.styled(widgets.HTML(), "ox-board"), Note()
     arena.boxes = [
-        parts.on_edit(widgets.Checkbox(index < ticked, description=label, indent=False), redraw)
-        for index, label in enumerate(arena.offered)
+        parts.on_edit(widgets.Checkbox(index < ticked, description=name, indent=False), redraw)
+        for index, name in enumerate(names_of(list(arena.offered.values())))
     ]
-    arena.panel = ConfigPanel(budget, lambda new, _: _show_estimate(arena, arena.report, new))
+    arena.panel = ConfigPanel(budget, lambda new, _: _show_state(arena, arena.report, new))
     searches = list(SEARCHES)
-    arena.search_menu = dropdown("tune", searches, searches[0], redraw, "What is searched")
-    metrics = score_names(arena.task)
-    arena.metric_menu = dropdown("judge by", metrics, "loss", redraw, "The validation metric")
-    arena.view_menu = compact(dropdown("View", VIEWS, "curves", redraw, "The picture on the right"))
-    arena.of_menu = compact(dropdown("of", ["…"], "…", redraw, "Whose trials"))
+    arena.search_menu = dropdown("Tune", searches, searches[0], redraw, "What is searched")
+    arena.metric_menu = dropdown(
+        "Judge by", score_names(arena.task), "loss", redraw, "The validation metric"
+    )
+    arena.view_menu = parts.tabs(VIEWS, redraw)
+    arena.of_menu = compact(dropdown("of", [""], "", redraw, "Whose trials"))
     parts.reveal(arena.of_menu, False)
     tip = "Run whatever is left of this comparison"
-    arena.start_button = button("Start", tip, arena.start, "play")
-    arena.start_button.button_style = "primary"
-    exports = [
-        ("Config", "Save the best config as YAML", "winner.yaml", arena.save_config),
+    arena.start_button = button("Start", tip, arena.start, main=True)
+    exports: list[tuple[Any, ...]] = [
+        (
+            "Config",
+            "Save the best config as YAML",
+            lambda: "winner.yaml" if arena.result.winner else "tied.yaml",
+            arena.save_config,
+        ),
         ("CSV", "Save the leaderboard", "comparison.csv", lambda path: arena.result.to_csv(path)),
         ("Report", "Save a page that needs no network", "comparison.html", arena.save_html),
     ]
-    code = arena.code_button("The call for this comparison")
-    toolbar = [arena.start_button, arena.view_menu, arena.of_menu, code, *arena.job_row]
-    stage = [*arena.notes, parts.pictures((arena.rates, 1), (arena.second, 1)), arena.board]
-    best = button("Train the best", "Open it in live training", arena.open_best)
-    side = [parts.styled(widgets.Box(arena.boxes), "ox-ticks"), Note("Budget", "ox-heading")]
-    side += [arena.panel, arena.search_menu, arena.metric_menu, arena.estimate]
-    side += [parts.row(best, Note("or click any trial"))]
-    side += [parts.row(*(arena.save_button(*export) for export in exports)), arena.saved]
-    arena.arrange(toolbar, stage, side)
+    best = button("Train the best", "Open it in live training. Or click any trial", arena.open_best)
+    ending = actions(
+        best,
+        arena.code_button("The call for these results"),
+        *(arena.save_button(*each) for each in exports),
+    )
+    above = parts.row(arena.view_menu, arena.of_menu, actions(arena.status, arena.bar))
+    stage = [above, parts.pictures((arena.rates, 1), (arena.second, 1)), arena.board]
+    ticks = [
+        parts.styled(widgets.Box(boxes), "ox-ticks")
+        for boxes in (arena.boxes[: max(ticked, 10)], arena.boxes[max(ticked, 10) :])
+    ]
+    side = [Note("Optimizers", "ox-heading"), ticks[0], parts.fold("More optimizers", ticks[1])]
+    side += [
+        Note("Budget for each", "ox-heading"),
+        arena.panel,
+        arena.search_menu,
+        arena.metric_menu,
+        arena.estimate,
+    ]
+    arena.arrange(
+        [arena.start_button, arena.cancel_button, arena.stats, ending],
+        stage,
+        [*side, arena.output_fold],
+    )
 
-# %% ../../nbs/dashboards/arena.ipynb #b5acea80
-def _show_estimate(arena: Arena, report: ArenaReport | None, budget: Budget | None = None) -> None:
-    if report and report.pace:
-        seconds = report.pace.seconds(len(arena.chosen), **vars(budget or arena.panel.config))
-        arena.estimate.say(f"About {in_words(seconds)} in all.")
+# %% ../../nbs/dashboards/arena.ipynb #707d7f0b
+def _show_state(arena: Arena, report: ArenaReport | None, budget: Budget) -> None:
+    if report is None:
+        return
+    if report.pace:
+        arena.estimate.say(
+            f"About {in_words(report.pace.seconds(len(arena.chosen), **vars(budget)))} in all."
+        )
+    result, busy = report.comparison, bool(report.status.doing)
+    older = result is not None and report.request != arena._request(budget)
+    stopped = result is not None and not result.done and not busy
+    arena.start_button.description = "Resume" if stopped and not older else "Start"
+    parts.reveal(arena.start_button, older or not busy)
+    if arena.worker.process.poll() is None:
+        moved = "These results are for other settings than the controls show. Press Start."
+        arena.notice.say(
+            moved if older else "Stopped before the end, so there is no verdict." * stopped
+        )
+    numbers = {"task": arena.task.name}
+    if result and report.request:
+        options, leader = report.request.options, result.table.iloc[0]
+        ended = sum(len(entry.tuning) + len(entry.finals) for entry in result.entries)
+        total = len(result.entries) * (options["trials"] + options["seeds"])
+        numbers = {f"trials of {options['steps']:,} steps": f"{ended:,} of {total:,}"}
+        if result.done:
+            numbers |= {
+                "winner": result.winner or "a tie",
+                f"best {options['metric']}": f"{leader.iloc[1]:.3g}",
+            }
+    arena.stats.say(numbers, "stopped" * stopped)
+
+
+def _draw(arena: Arena, report: ArenaReport) -> None:
+    if (result := report.comparison) is None:
+        return
+    counts = [(entry.label, len(entry.tuning), len(entry.finals)) for entry in result.entries]
+    view, labels = arena.view_menu.value, [entry.label for entry in result.entries]
+    label = arena.of_menu.value if arena.of_menu.value in labels else labels[0]
+    if (state := (counts, report.request, result.done, view, label)) != arena._drawn:
+        arena._drawn = state
+        parts.offer(arena.of_menu, labels, label)
+        parts.reveal(arena.of_menu, view != "curves")
+        arena.rates.show(*result.figure("rates"), view="rates")
+        arena.second.show(*result.figure(view, label), view=f"{view} {label}")
+        arena.board.value = result._repr_html_()

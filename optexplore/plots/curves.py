@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .style import Spec, axis, layout, text
+from .style import Spec, axis, heading, layout, text
 
 Values = NDArray[Any]
 
@@ -52,15 +52,19 @@ def curve(x: Values, y: Values, name: str, line: Spec, panel: int = 0, **more: A
 
 
 def stacked(panels: list[tuple[str, str, float]]) -> Spec:
-    """A layout of panels that share the step axis, each as (title, axis type, relative height)."""
-    total, top, axes = sum(height for _, _, height in panels), 1.0, {}
+    """A layout of panels that share the step axis, each as (title, axis type, relative height).
+
+    What follows " · " in a title is a remark.
+    """
+    gap = 0.065 if len(panels) < 4 else 0.055
+    room = (1 - gap * (len(panels) - 1)) / sum(height for _, _, height in panels)
+    top, axes, titles = 1.0, {}, []
     for index, (title, kind, height) in enumerate(panels):
-        bottom = max(0.0, top - height / total)
-        domain = [bottom + (0.035 if index < len(panels) - 1 else 0), top]
-        # With more ticks, a log axis labels every digit and the labels collide.
-        ticks = {"nticks": 3 if kind == "log" else 5, "tickformat": ".3~g"}
+        bottom, (words, _, remark) = max(0.0, top - height * room), title.partition(" · ")
         key = f"yaxis{index + 1}" if index else "yaxis"
-        axes[key] = axis(title, type=kind, domain=domain, **ticks)
-        top = bottom
+        axes[key] = axis(type=kind, domain=[bottom, top], nticks=5)
+        titles.append(heading(words, top, remark))
+        top = bottom - gap
     last = f"y{len(panels)}" if len(panels) > 1 else "y"
-    return layout(xaxis=axis("step", anchor=last), **axes)
+    steps = axis("step", anchor=last, showgrid=False, tickformat=",~r")
+    return layout(xaxis=steps, annotations=titles, **axes)

@@ -9,7 +9,9 @@ __all__ = ['label_of', 'grid_axis', 'on_grid', 'heat']
 import numpy as np
 
 from ..aliases import Floats
+from .contours import Relief, shading
 from .style import Spec, axis, text
+from .ticks import roundest, written
 
 # %% ../../nbs/plots/grids.ipynb #16753de4
 def label_of(value: object) -> str:
@@ -17,11 +19,17 @@ def label_of(value: object) -> str:
 
 
 def grid_axis(name: str, values: Floats) -> Spec:
-    """An axis of cell indices, labelled with up to five of the values."""
+    """An axis of cell indices, labelled with up to five values."""
     places = sorted({round(place) for place in np.linspace(0, len(values) - 1, 5)})
-    labels = [label_of(values[place]) for place in places]
+    marks = [float(values[place]) for place in places]
+    if len(values) > 12:  # between cells that are this close, a round value has its place too
+        near = (
+            values[max(0, at - len(values) // 12) : at + len(values) // 12 + 1] for at in places
+        )
+        marks = [roundest(float(min(some)), float(max(some))) for some in near]
+    spots, labels = [on_grid(values, mark) for mark in marks], list(map(written, marks))
     ends = [-0.5, len(values) - 0.5]
-    return axis(name, tickvals=places, ticktext=labels, range=ends, showgrid=False)
+    return axis(name, tickvals=spots, ticktext=labels, range=ends, showgrid=False)
 
 
 def on_grid(values: Floats, value: float) -> float:
@@ -31,9 +39,9 @@ def on_grid(values: Floats, value: float) -> float:
 
 
 def heat(
-    shade: Floats, values: Floats, x: tuple[str, Floats], y: tuple[str, Floats], name: str
+    scale: Relief, values: Floats, x: tuple[str, Floats], y: tuple[str, Floats], name: str
 ) -> list[Spec]:
-    """Traces that colour `values[j, i]` by `shade`, and mark where they are NaN."""
+    """Traces that colour `values[j, i]` on a scale, and mark where they are NaN."""
     columns, rows = ([f"{text(n)}={label_of(v)}" for v in ticks] for n, ticks in (x, y))
     words = []
     for row, line in zip(rows, values.tolist(), strict=True) if values.size <= 20_000 else ():
@@ -41,9 +49,11 @@ def heat(
         words.append(
             [f"{column}, {row}<br>{end}" for column, end in zip(columns, said, strict=True)]
         )
-    common = {"type": "heatmap", "showscale": False, "hoverongaps": False}
-    red = [[0, "rgba(213,60,40,0.55)"], [1, "rgba(213,60,40,0.55)"]]
+    common = {"type": "heatmap", "hoverongaps": False}
+    red = [[0, "rgb(222,110,90)"], [1, "rgb(222,110,90)"]]
     lost = np.where(np.isnan(values), 1.0, np.nan)
-    diverged = {"z": lost, "colorscale": red, "hoverinfo": "skip", "name": "diverged"}
+    diverged = {"z": lost, "colorscale": red, "hoverinfo": "skip", "showscale": False}
     hover = {"hoverinfo": "text", "text": words or None, "hoverongaps": True}
-    return [{**common, **diverged}, {**common, "z": shade, "colorscale": "Viridis", **hover}]
+    bottom, top = scale.ends
+    shaded = {"z": scale(values.clip(max=scale.high)), "zmin": bottom, "zmax": top}
+    return [{**common, **diverged}, {**common, **shaded, **shading(scale, name), **hover}]

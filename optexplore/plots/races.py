@@ -11,30 +11,35 @@ import math
 import numpy as np
 
 from ..aliases import Floats
-from .style import Drawing, Spec, axis, layout
+from .style import Drawing, Spec, axis, heading, layout
 
 # %% ../../nbs/plots/races.ipynb #5071f1bf
 def loss_curves(paths: list[Spec], bottom: float | None) -> Drawing:
     """Canvas lines and a layout for the loss, over its least possible value if that is known."""
+    lowest = min((np.nanmin(path["loss"]) for path in paths), default=0.0)
+    if bottom is not None and lowest < bottom - 1e-6 * (1 + abs(bottom)):
+        bottom = None  # it was only a local minimum
     heights = [path["loss"] - (bottom or 0) for path in paths]
     known = np.concatenate([[1.0] * (not paths), *heights])
     known = known[np.isfinite(known)]
     top = known[0] if len(known) else 1.0
     if bottom is None and known.min() < 0:
         reach = 10.0 ** math.ceil(math.log10(abs(top) + 1))
-        yaxis = axis("loss", range=[max(math.floor(known.min()), -10 * reach), math.ceil(top) + 1])
+        title = "Loss"
+        yaxis = axis(range=[max(math.floor(known.min()), -10 * reach), math.ceil(top) + 1])
     else:
         high = math.ceil(math.log10(max(top, 1e-9))) + 1
         low = max(high - 12, 2 * math.floor(math.log10(max(known.min(), 1e-300)) / 2))
         heights = [height.clip(10.0**low) for height in heights]
-        title = "loss above the minimum" if abs(bottom or 0) > 1e-6 else "loss"
-        yaxis = axis(title, type="log", range=[low, high], nticks=6)
+        title = "Loss above the minimum" if abs(bottom or 0) > 1e-6 else "Loss"
+        yaxis = axis(type="log", range=[low, high])
     steps = np.arange(len(heights[0]) if paths else 2)
     lines = [
         {"x": steps, "y": y, "name": p["name"], "line": p["line"]}
         for p, y in zip(paths, heights, strict=True)
     ]
-    return lines, layout(xaxis=axis("step", range=[0, len(steps) - 1]), yaxis=yaxis)
+    xaxis = axis("step", range=[0, len(steps) - 1], showgrid=False)
+    return lines, layout(xaxis=xaxis, yaxis=yaxis, annotations=[heading(title)])
 
 # %% ../../nbs/plots/races.ipynb #3bf949e5
 def arrows(points: Floats, gradients: Floats, momenta: Floats | None) -> Spec:

@@ -9,9 +9,10 @@ __all__ = ['Ruler', 'against', 'bands', 'nearest_map', 'parallel']
 import numpy as np
 
 from ..aliases import Floats
+from .contours import SHADES, key
 from .curves import Values
 from .grids import label_of
-from .style import Drawing, Spec, axis, dots, layout, text
+from .style import Drawing, Spec, axis, dots, heading, layout, text
 
 _LEGEND = {"showlegend": True, "legend": {"orientation": "h", "y": 1, "yanchor": "bottom"}}
 
@@ -21,7 +22,7 @@ def _score_axis(name: str, values: Floats, maximize: bool = False) -> tuple[Spec
     finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.ones(1)
     if name.endswith("loss") and finite.min() > 0 and not maximize:
         edge = min(finite.max(), max(20 * finite.min(), np.median(finite)))
-        return axis(name, type="log", nticks=5, tickformat=".2~g"), float(edge)
+        return axis(name, type="log"), float(edge)
     return axis(name), float(finite.min() if maximize else finite.max())
 
 
@@ -74,6 +75,14 @@ def _ruled(ruler: Ruler) -> Spec:
     return axis(ruler[0], tickvals=[0, 0.5, 1], ticktext=ruler[1], range=[0, 1], showgrid=False)
 
 
+def _ranked(ranks: Values, each: Spec) -> Spec:
+    """A colour bar of ranks, labelled with the scores of the trials that have them."""
+    order = np.argsort(ranks)
+    some = order[np.unique(np.linspace(0, len(order) - 1, 4).round()).astype(int)]
+    scores = [f"{score:.3g}" if np.isfinite(score) else "failed" for score in each["scores"][some]]
+    return key(each["metric"], ranks[some].tolist(), scores)
+
+
 def nearest_map(shares: Floats, ranks: Values, rulers: list[Ruler], each: Spec) -> Drawing:
     """Trials at `shares[:, :2]`, where a rank of 0 is the best."""
     ticks = np.linspace(0, 1, 60)
@@ -83,15 +92,17 @@ def nearest_map(shares: Floats, ranks: Values, rulers: list[Ruler], each: Spec) 
     marker = {"color": "white", "size": 7, "line": {"width": 1, "color": "black"}}
     points = dots(shares[:, 0], shares[:, 1], marker, name=text(each["name"]))
     about = {"customdata": each["ids"], "hovertext": each["words"], "hoverinfo": "text"}
-    traces = [{**ground, "colorscale": "Viridis", "showscale": False}, points | about]
-    return traces, layout(xaxis=_ruled(rulers[0]), yaxis=_ruled(rulers[1]))
+    traces = [{**ground, "colorscale": SHADES, "colorbar": _ranked(ranks, each)}, points | about]
+    title = [heading(each["name"], remark="shaded by the nearest trial")]
+    return traces, layout(xaxis=_ruled(rulers[0]), yaxis=_ruled(rulers[1]), annotations=title)
 
 
 def parallel(shares: Floats, ranks: Values, rulers: list[Ruler], each: Spec) -> Drawing:
     """A line for each trial across all the columns of `shares`, with the best on top."""
     from plotly.colors import sample_colorscale
 
-    shades = sample_colorscale("Viridis", (0.25 + 0.7 * ranks / max(1, ranks.max())).tolist())
+    scale = ["rgb(213,94,0)", "rgb(204,121,167)", "rgb(86,180,233)"]
+    shades = sample_colorscale(scale, (ranks / max(1, ranks.max())).tolist())
     columns = np.arange(len(rulers))
     traces: list[Spec] = []
     for i in np.argsort(-ranks):
@@ -99,12 +110,15 @@ def parallel(shares: Floats, ranks: Values, rulers: list[Ruler], each: Spec) -> 
         trace = dots(columns, shares[i], {"size": 5}, mode="lines+markers", line=line)
         about = {"customdata": [each["ids"][i]] * len(rulers), "hovertext": each["words"][i]}
         traces.append({**trace, **about, "hoverinfo": "text"})
-    notes = [
+    bar = {"color": ranks[:1], "cmin": 0, "cmax": max(1, ranks.max())}
+    bar |= {"colorscale": [[i / 2, shade] for i, shade in enumerate(scale)]}
+    traces.append(dots([None], [None], bar | {"colorbar": _ranked(ranks, each)}, hoverinfo="skip"))
+    notes = [heading(each["name"], remark="a line for each trial")] + [
         {"x": column, "y": height, "text": label, "showarrow": False}
         for column, (_, labels) in enumerate(rulers)
         for height, label in ((-0.06, labels[0]), (1.06, labels[2]))
     ]
     names = [text(name) for name, _ in rulers]
     xaxis = axis(tickvals=columns.tolist(), ticktext=names, range=[-0.3, len(rulers) - 0.7])
-    yaxis, margin = axis(visible=False, range=[-0.12, 1.12]), {"l": 10, "r": 10, "t": 20, "b": 40}
+    yaxis, margin = axis(visible=False, range=[-0.12, 1.12]), {"l": 10, "r": 10, "t": 24, "b": 40}
     return traces, layout(xaxis=xaxis, yaxis=yaxis, annotations=notes, margin=margin)

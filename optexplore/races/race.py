@@ -17,8 +17,11 @@ import pandas as pd
 from ..aliases import Floats
 from ..errors import OptexploreError, pair, positive, whole
 from ..optim.base import OptimizerConfig
+from ..optim.contrast import names_of
 from ..optim.registry import OptimizerLike, Optimizers, optimizer, several
-from ..plots.style import Figure, line_styles, numbered, text, to_figure
+from ..plots.landscapes import solid
+from ..plots.paths import with_paths
+from ..plots.style import Figure, Spec, Window, line_styles, numbered, to_figure
 from ..problems import surface_catalog
 from ..problems.surface_catalog import SurfaceLike
 from ..problems.surfaces import Point, Surface
@@ -44,6 +47,11 @@ class Race:
     def labels(self) -> list[str]:
         """Each optimizer's name, numbered where one appears twice."""
         return numbered([type(config).__name__ for config in self.configs])
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """What pictures call the racers: two of one kind are named by what differs."""
+        return names_of(self.configs)
 
     @property
     def diverged_at(self) -> list[int | None]:
@@ -71,15 +79,24 @@ class Race:
         }
         return pd.DataFrame(columns, index=pd.Index(self.labels, name="optimizer"))
 
-    def plot(self) -> Figure:
-        """The paths over the surface, as a plotly figure."""
-        data, layout = self.surface.backdrop()
+    def lines(self) -> list[Spec]:
+        """Each racer's path, with its name and line style."""
         styles = line_styles(config.name for config in self.configs)
-        racers = zip(self.paths, self.labels, styles, self.diverged_at, strict=True)
-        for path, label, line, lost in racers:
-            (x, y), name = path.T, text(label if lost is None else f"{label} (diverged)")
-            data.append({"x": x, "y": y, "name": name, "mode": "lines", "line": line})
-        return to_figure(data, layout)
+        racers = zip(self.paths, self.names, styles, strict=True)
+        return [
+            {"x": p[:, 0], "y": p[:, 1], "name": name, "line": line} for p, name, line in racers
+        ]
+
+    def plot(self, surface: bool = False, window: Window | None = None) -> Figure:
+        """The paths over contours or a 3-D `surface`, as a plotly figure, perhaps in a `window`."""
+        lines = self.lines()
+        for line, lost in zip(lines, self.diverged_at, strict=True):
+            line["name"] += "" if lost is None else " (diverged)"
+        if surface:
+            return to_figure(
+                *solid(*self.surface.grid(window, 70), lines, ("x", "y", "loss"), False)
+            )
+        return to_figure(*with_paths(self.surface.backdrop(window), lines))
 
     def __repr__(self) -> str:
         return f"Race of {len(self.paths[0]) - 1} steps on {self.surface.name}\n{self.table}"
@@ -156,4 +173,13 @@ def tune(
     in_view = calm if (scores[calm] < 0.75 * scores[in_view].min(initial=0)).any() else in_view
     if gentle and in_view.any():
         return result.configs[int((in_view & (scores <= 0.9 * scores[in_view].min())).argmax())]
+    if not gentle:  # tuning must not end higher than it began
+        no_worse = losses[:, -1] <= np.nan_to_num(
+            race(land, [config], **options).losses[0][-1], nan=np.inf
+        )
+        return (
+            result.configs[int(np.where(no_worse, scores, np.inf).argmin())]
+            if no_worse.any()
+            else config
+        )
     return result.configs[int(scores.argmin())]

@@ -19,8 +19,9 @@ from ..errors import OptexploreError, brief
 from ..optim.base import OptimizerConfig
 from ..optim.config import unknown_option
 from ..optim.registry import OptimizerLike, optimizer
+from ..plots.contours import Relief
 from ..plots.grids import grid_axis, heat, on_grid
-from ..plots.style import Drawing, Figure, Spec, dots, layout, to_figure
+from ..plots.style import Drawing, Figure, Spec, dots, heading, layout, to_figure
 from ..problems import surface_catalog
 from ..problems.surface_catalog import SurfaceLike
 from ..problems.surfaces import Point, Surface
@@ -72,24 +73,33 @@ class StabilityMap:
         axes = (self.x_name, self.x), (self.y_name, self.y)
         bottoms = (self.surface(*point) for point in self.surface.minima)
         floor = min([np.nanmin(self.loss, initial=np.inf), *bottoms])
-        start = self.surface(*self.surface.start) - floor
-        with np.errstate(all="ignore"):
-            shade = np.log10((self.loss - floor).clip(1e-12, max(10 * start, 1e-9)))
-        traces = heat(shade, self.loss, *axes, "final loss")
+        floor = float(floor) if np.isfinite(floor) else 0.0
+        start = float(np.nan_to_num(self.surface(*self.surface.start))) - floor
+        highest = floor + max(10 * start, 1e-9)
+        scale = Relief(floor, highest, 1e-10 * max(start, abs(floor), 1e-9))
+        traces = heat(scale, self.loss, *axes, "final loss")
         if self.margin is not None:
             level = {"start": 1, "end": 1, "coloring": "none"}
             line = {"color": "#E69F00", "width": 2.5}
             theory: Spec = {"type": "contour", "z": self.margin, "contours": level, "line": line}
             theory |= {"autocontour": False, "name": "theory's limit", "hoverinfo": "skip"}
+            theory |= {"showscale": False, "showlegend": False}
             traces.append(theory)
         if self.config.get(self.x_name) is not None and self.config.get(self.y_name) is not None:
             here = [on_grid(ticks, self.config.get(name)) for name, ticks in axes]
-            ring = {"symbol": "circle-open", "size": 12, "color": "white", "line": {"width": 2.5}}
-            traces.append(dots(here[:1], here[1:], ring, hoverinfo="skip", name="this config"))
-        return traces, layout(xaxis=grid_axis(*axes[0]), yaxis=grid_axis(*axes[1]))
+            ring = {"symbol": "circle-open", "size": 12, "color": "#AA4499", "line": {"width": 3}}
+            traces.append(
+                dots(
+                    here[:1], here[1:], ring, hoverinfo="skip", name="this config", showlegend=False
+                )
+            )
+        remark = "red: diverged" + ("" if self.margin is None else " · orange: theory's limit")
+        title = [heading(type(self.config).__name__, remark=remark)]
+        across, up = (grid_axis(self.config.knobs[name].title, ticks) for name, ticks in axes)
+        return traces, layout(xaxis=across, yaxis=up, annotations=title)
 
     def plot(self) -> Figure:
-        """The map as a plotly figure: dark is low, and red has diverged."""
+        """The map as a plotly figure: pale is low, and red has diverged."""
         return to_figure(*self.figure())
 
     def __repr__(self) -> str:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ..errors import OptexploreError, brief
 from ..plots.curves import curve, stacked
-from ..plots.style import PALETTE, Figure, to_figure
+from ..plots.style import PALETTE, Figure, blank, to_figure
 from .run import Run
 
 _ROUNDING = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 2e-2}
@@ -35,8 +35,10 @@ class Diff:
 
     def plot(self) -> Figure:
         """How the gap in loss grows, as a plotly figure."""
+        if not (self.gaps > 0).any():
+            return to_figure(*blank("The two runs' losses are the same at every step."))
         trace = curve(np.arange(len(self.gaps)), self.gaps, "gap", {"color": PALETTE[0]})
-        return to_figure([trace], stacked([("relative gap in loss", "log", 1)]))
+        return to_figure([trace], stacked([("Relative gap in loss", "log", 1)]))
 
     def __repr__(self) -> str:
         if self.first_step is None:

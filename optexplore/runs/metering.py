@@ -56,6 +56,7 @@ class Meter:
         self.opt, self.on_news, self.recorded = opt, on_news, History()
         self.steering = opt.steering if isinstance(opt, Optimizer) else attach_steering(opt)
         self._lock, self._in_step, self._stepping = threading.RLock(), ExitStack(), False
+        self._rate: Any = None
         self._queued: list[dict[str, object]] = []
         self._hooks = [opt.register_step_pre_hook(self._before)]
         self._hooks += [opt.register_step_post_hook(self._after)]
@@ -78,6 +79,14 @@ class Meter:
             row: Numbers = {k: v.detach() if torch.is_tensor(v) else v for k, v in values.items()}
             self.recorded.note(max(0, self.steering.step - 1), row)
         self.on_news("")
+
+    @property
+    def rate(self) -> float | None:
+        """The first group's rate: that of the step under way, or else of the next."""
+        with self._lock:
+            group, dial = self.opt.param_groups[0], self.steering.dials[0]
+            rate: float | None = self._rate if self._stepping else dial.rate(group)
+            return rate
 
     def read(self) -> tuple[Columns, list[Edit]]:
         """The history so far, and the changes that were made."""

@@ -15,7 +15,7 @@ from torch import nn
 
 from ..optim.base import OptimizerConfig
 from ..optim.wrapper import Optimizer
-from ..plots.style import Figure, colour, to_figure
+from ..plots.style import Figure, blank, colour, to_figure
 from ..plots.training import training_layout, training_traces
 from ..problems.losses import Loss
 from ..problems.models import rider_of
@@ -137,9 +137,12 @@ class RunView(RunState):
         """The loss, validation and learning rate, as a plotly figure."""
         columns = self.timeline.history.arrays()
         marks = [(edit.step, str(edit)) for edit in self.edits if edit.step <= self.step]
-        line = {"color": colour(self.config.name), "width": 1.5}
+        line = {"color": colour(self.config.name), "width": 2}
         traces = training_traces(columns, marks, type(self.config).__name__, line)
-        return to_figure(traces, training_layout(list(columns)))
+        if not self.step:
+            return to_figure(*blank("The curves appear after the first step: run.advance()"))
+        figure = to_figure(traces, training_layout(list(columns)))
+        return figure.update_layout(height=560)
 
     def __repr__(self) -> str:
         where = devices.device_name(self.device)

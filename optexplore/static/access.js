@@ -1,5 +1,5 @@
 // ipywidgets leaves slider handles without a name, and its folds cannot be reached by keyboard. This
-// mends both within one dashboard. It is joined to code.js, whose widget is in every dashboard.
+// mends both within one dashboard. It is joined to companion.js, whose widget is in every dashboard.
 
 function mend(root) {
   for (const handle of root.querySelectorAll(".noUi-handle:not([aria-label])")) {
@@ -28,7 +28,7 @@ function passArrows(event) {
 function keepAccessible(el) {
   let [root, due] = [null, null];
   const watcher = new MutationObserver((changes) => {
-    if (changes.some(({ target }) => !target.closest(".ox-plot"))) due ??= setTimeout(look, 200);
+    if (changes.some(({ target }) => !target.closest(".ox-plot, .widget-html"))) due ??= setTimeout(look, 200);
   });
   function look() {
     due = null;

@@ -1,4 +1,4 @@
-// The box that "Copy as code" opens (dashboards/parts.ipynb).
+// The box that "Copy as code" opens (widgets/frame.ipynb).
 
 function render({ model, el }) {
   const text = document.createElement("pre");
@@ -9,14 +9,17 @@ function render({ model, el }) {
     return button;
   });
   el.classList.add("ox-code");
-  el.append(text, copy, close);
+  el.append(copy, close, text);
 
+  // The button says "Copied" only while the text in the box is the text that was copied.
   async function toClipboard() {
+    const code = model.get("code");
     try {
-      await navigator.clipboard.writeText(model.get("code"));
-      copy.textContent = "Copied";
+      await navigator.clipboard.writeText(code);
+      if (code === model.get("code")) copy.textContent = "Copied";
     } catch {
-      window.getSelection().selectAllChildren(text); // the browser refused, so leave it to Ctrl+C
+      window.getSelection().selectAllChildren(text);
+      copy.textContent = "Not copied: press Ctrl+C";
     }
   }
 
@@ -31,13 +34,10 @@ function render({ model, el }) {
     model.set("code", "");
     model.save_changes();
   };
-  model.on("change:code", () => {
-    update();
-    if (model.get("code")) toClipboard();
-  });
+  model.on("change:code", update);
+  model.on("change:copies", toClipboard);
   update();
   keepListening(model);
-  return keepAccessible(el);
 }
 
 export default { render };

@@ -22,11 +22,14 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+from IPython.core.getipython import get_ipython
+
 from ..errors import OptexploreError
 from ..pickling import dumps
 from ..runs.devices import read_switches
 from . import pipe
-from .hosts.base import Host, explain
+from .hosts.base import Host
+from .tracebacks import explain
 
 HostT = TypeVar("HostT", bound=Host)
 Result = TypeVar("Result")
@@ -36,7 +39,10 @@ Arguments = ParamSpec("Arguments")
 def kernel_settings() -> dict[str, Any]:
     """What a worker must copy from this process to get the same numbers and tracebacks."""
     cells = {k: v for k, v in list(linecache.cache.items()) if len(v) == 4 and v[1] is None}
-    return {"switches": read_switches(), "cells": cells}
+    compiler = getattr(get_ipython(), "compile", None)
+    names = {file: compiler.format_code_name(file) for file in cells} if compiler else {}
+    titles = {file: " ".join(name) for file, name in names.items() if name}
+    return {"switches": read_switches(), "cells": cells, "titles": titles}
 
 
 def cause_of_death(code: int, output: str) -> str:
@@ -58,16 +64,18 @@ class Worker(Generic[HostT]):
         on_report: Callable[[Any], None],
         on_trouble: Callable[[str], None],
         on_death: Callable[[str], None],
+        on_output: Callable[[str], object] = bool,
     ) -> None:
         self.on_report, self.on_trouble, self.on_death = on_report, on_trouble, on_death
-        self.output: deque[str] = deque(maxlen=12)  # the last lines that it printed
+        self.output: deque[str] = deque(maxlen=300)  # the last lines that it printed
+        self.on_output, self._output_due = on_output, False
         self._numbers = itertools.count(1)
         self._waiting: dict[int, Future[Any]] = {}
         self._outbox: queue.Queue[bytes | None] = queue.Queue()
         self._lock = threading.Lock()
         self._ended = ""
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", "from optexplore.worker.server import main; main()"],
+            [sys.executable, "-Pu", "-c", "from optexplore.worker.server import main; main()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -119,10 +127,17 @@ def _write(worker: Worker[Any]) -> None:
 
 
 def _read_output(worker: Worker[Any]) -> None:
+    def pass_on() -> None:
+        worker._output_due = False
+        worker.on_output("\n".join(list(worker.output)))
+
     assert worker.process.stderr
     with worker.process.stderr as stream:
         while line := stream.readline(500):
             worker.output.append(line.decode(errors="replace").rstrip())
+            if not worker._output_due:  # a model may print thousands of lines a second
+                worker._output_due = True
+                threading.Timer(0.4, pass_on).start()
 
 
 def _deliver(worker: Worker[Any], number: int, payload: bytes) -> None:
@@ -148,7 +163,7 @@ def _read(worker: Worker[Any]) -> None:
     worker._outbox.put(None)
     with worker._lock:
         expected = bool(worker._ended)
-        worker._ended = worker._ended or cause_of_death(code, "\n".join(worker.output))
+        worker._ended = worker._ended or cause_of_death(code, "\n".join(list(worker.output)[-12:]))
     for number in list(worker._waiting):
         worker._waiting.pop(number).set_exception(OptexploreError(worker._ended))
     if not expected:

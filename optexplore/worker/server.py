@@ -25,7 +25,8 @@ from ..pickling import dumps
 from ..progress import Cancelled, listening
 from ..runs.devices import set_switches
 from . import pipe
-from .hosts.base import Host, explain
+from .hosts.base import Host
+from .tracebacks import CELL_TITLES, explain
 
 REPORT_SECONDS, CROWDED_SECONDS = 0.1, 2.0
 TURN_SECONDS = 0.02  # a job's turn is at least this long, since switching has its own cost
@@ -50,7 +51,7 @@ class Server:
         self.inbox, self.sink = inbox, sink
         self.session: Host | None = None
         self.report_due = self.job_resumed = 0.0
-        self.warnings: list[str] = []
+        self.warnings, self.heard = list[str](), set[str]()
 
     def serve(self) -> None:
         while True:
@@ -96,16 +97,21 @@ class Server:
         """Begin a session, under the settings of the kernel that would change its numbers."""
         set_switches(kernel["switches"])
         linecache.cache.update(kernel["cells"])  # so that tracebacks show the notebook's lines
-        warnings.showwarning = self.note_warning
+        CELL_TITLES.update(kernel["titles"])
+        warnings.showwarning = self.note_warning  # type: ignore[assignment]
         self.session = host()
         self.session.warnings = self.warnings
 
     def note_warning(
-        self, message: Warning | str, category: type[Warning], *_: object, **__: object
+        self, message: Warning | str, category: type[Warning], file: str, line: int, *_: object
     ) -> None:
-        """Keep a warning for the dashboard to show."""
-        if issubclass(category, UserWarning) and str(message) not in self.warnings:
-            self.warnings[:] = [*self.warnings[-2:], str(message)]
+        """Print a warning, once, and keep one that is meant for the user to be shown."""
+        if str(message) not in self.heard:
+            self.heard.add(str(message))
+            place = f"{CELL_TITLES.get(file, file)}, line {line}"
+            print(f"{category.__name__}: {message} ({place})", file=sys.stderr)
+            if issubclass(category, UserWarning):
+                self.warnings[:] = [*self.warnings[-2:], str(message)]
 
     def report(self) -> None:
         if self.session is not None:

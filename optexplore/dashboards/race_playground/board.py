@@ -8,31 +8,45 @@ __all__ = ['VIEWS', 'schedule_names', 'Playground']
 # %% ../../../nbs/dashboards/race_playground/board.ipynb #b88f618f
 import html
 import re
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
 
-from .lineup import Bowl, Course, Lineup, first_lineup, presets
-from .view import RaceView, StabilityView
+from optexplore.dashboards.race_playground.lineup import (
+    Bowl,
+    Course,
+    Lineup,
+    View,
+    first_lineup,
+    is_unframed,
+    presets,
+)
+from optexplore.dashboards.race_playground.view import (
+    RaceView,
+    StabilityView,
+    headlines,
+    results_of,
+    table_of,
+)
 from ..widgets import parts
 from ..widgets.cells import belongs_to_this_cell
 from ..widgets.controls import ConfigPanel
+from ..widgets.frame import Dashboard, Undo, actions
 from ..widgets.pages import write_page
-from ..widgets.parts import Dashboard, Note, button, compact, dropdown
+from ..widgets.parts import Note, button, compact, dropdown
 from ...optim import registry
 from ...optim.base import OptimizerConfig
+from ...optim.peaks import rate_title
 from ...optim.registry import OptimizerLike, Optimizers
-from ...optim.schedules.base import SCHEDULES, Shape
-from ...plots.style import line_styles
+from ...optim.schedules.base import SCHEDULES, Clock, Shape
 from ...problems import surface_catalog
 from ...problems.surface_catalog import SurfaceLike
 from ...races.race import Race
 from ...storage import PathLike
 
-VIEWS = ("contours", "3-D", "stability map")
+VIEWS = [("Contours", "contours"), ("3-D", "3-D"), ("Stability map", "stability map")]
 
 # %% ../../../nbs/dashboards/race_playground/board.ipynb #2b539890
 _ON_A_SURFACE = {"muon": {"orthogonalize": "all", "weight_decay": 0.0}}
@@ -51,7 +65,7 @@ class Playground(Dashboard):
     surface
         A surface, or a name, formula or function for `ox.surface`.
     optimizers
-        Configs, names or torch classes; by default SGD with momentum, RMSprop, Adam and AdamW.
+        Configs, names or torch classes; by default SGD with and without momentum, RMSprop and Adam.
     """
 
     def __init__(
@@ -79,10 +93,12 @@ class Playground(Dashboard):
         chosen = min(self.chosen if chosen is None else chosen, len(lineup.race.paths) - 1)
         self.view.draw(lineup, chosen, in_3d=self.view_menu.value == "3-D")
         self.lineup, self.chosen = lineup, chosen
+        self.saved.say("")
         _show_controls(self)
         with self.problem.catching():
             if self.view_menu.value == "stability map":
                 self.stability.draw(lineup, chosen)
+        self.refresh_code()
 
     def choose(self, index: int) -> None:
         """Show one racer's controls."""
@@ -92,11 +108,10 @@ class Playground(Dashboard):
         """Add a racer. One given by name gets a rate that suits the surface."""
         with self.problem.catching():
             config = registry.optimizer(optimizer)
-            if isinstance(optimizer, str):
-                config = config.replace(**_ON_A_SURFACE.get(config.name, {}))
-                config = self.lineup.tuned(config, gentle=True)
-            self.show(replace(self.lineup, racers=(*self.racers, config)), len(self.racers))
-        _show_controls(self)
+            named = isinstance(optimizer, str)
+            config = config.replace(**_ON_A_SURFACE.get(config.name, {})) if named else config
+            longer = replace(self.lineup, racers=(*self.racers, config))
+            _go(self, longer.suited([len(self.racers)] * named), len(self.racers))
 
     def duplicate(self) -> None:
         """Add a copy of the chosen racer."""
@@ -104,49 +119,84 @@ class Playground(Dashboard):
 
     def hide(self) -> None:
         """Hide the chosen racer, or show it again."""
-        self.show(replace(self.lineup, hidden=self.lineup.hidden ^ {self.chosen}))
+        _change(self, hidden=self.lineup.hidden ^ {self.chosen})
 
     def remove(self) -> None:
         """Remove the chosen racer."""
         with self.problem.catching():
-            self.show(self.lineup.without(self.chosen), max(0, self.chosen - 1))
+            _go(self, self.lineup.without(self.chosen), max(0, self.chosen - 1))
 
     def tune(self) -> None:
-        """Give every racer its best rate for this surface and course."""
+        """Give every racer its best rate for this surface and course, and say what changed."""
         with self.problem.catching():
+            before = self.race
             _change(self, racers=tuple(self.lineup.tuned(config, False) for config in self.racers))
+            self.saved.say(_what_changed(before, self.race))
 
     def move_start(self, x: float, y: float) -> None:
         """Start every racer from this point."""
         with self.problem.catching():
             start = float(f"{x:.4g}"), float(f"{y:.4g}")
-            _change(self, course=self.lineup.course.replace(start=start))
+            _change(self, "start", course=self.lineup.course.replace(start=start))
 
     def set_surface(self, surface: SurfaceLike) -> None:
-        """Move to another surface, with its own start and with rates that suit it."""
+        """Move to another surface. A built-in one brings its own start, and rates that suit it."""
         with self.problem.catching():
-            self.show(self.lineup.on(surface_catalog.surface(surface)))
+            land = surface_catalog.surface(surface)
+            _go(self, self.lineup.on_formula(land) if is_unframed(land) else self.lineup.on(land))
 
     def code(self) -> str:
         """The library calls that reproduce what is on screen."""
         mapped = self.view_menu.value == "stability map" and self.stability.result
-        return self.lineup.code() + (f"\n\n{self.stability.code()}" if mapped else "")
+        view = {"surface": self.view_menu.value == "3-D", "window": self.view.window}
+        made = self.lineup.code(**{name: value for name, value in view.items() if value})
+        return made + (f"\n\n{self.stability.code()}" if mapped else "")
 
     def save_html(self, path: PathLike) -> None:
         """Write the race as one page, which plays with no Python and no network."""
         land = self.lineup.surface
-        markup = f"<p>{html.escape(self.lineup.lesson or land.lesson)}</p>{self.view.table.value}"
-        write_page(path, f"A race on {land.name}", markup, [self.view.map, self.view.curves])
+        shown = [i for i in range(len(self.racers)) if i not in self.lineup.hidden]
+        markup = (
+            f"<p>{html.escape(self.lineup.lesson or land.lesson)}</p>{table_of(self.race, shown)}"
+        )
+        mapped = [self.stability.plot] * (self.view_menu.value == "stability map")
+        write_page(
+            path, f"A race on {land.name}", markup, [self.view.map, self.view.curves, *mapped]
+        )
 
 # %% ../../../nbs/dashboards/race_playground/board.ipynb #58af56c4
-def _change(board: Playground, **changes: Any) -> None:
-    board.show(replace(board.lineup, **changes))
+def _go(board: Playground, lineup: Lineup, chosen: int | None = None, kind: object = None) -> None:
+    before = board.lineup, board.chosen
+    board.show(lineup, chosen)
+    board.undo.remember(before, kind)
+
+
+def _change(board: Playground, kind: object = None, **changes: Any) -> None:
+    _go(board, replace(board.lineup, **changes), kind=kind)
+
+
+def _what_changed(before: Race, after: Race) -> str:
+    changes = [
+        f"{name}: learning rate {old.lr:g} → {new.lr:g}, final loss {was[-1]:.2g} → {now[-1]:.2g}"
+        for name, old, new, was, now in zip(
+            before.names, before.configs, after.configs, before.losses, after.losses, strict=True
+        )
+        if old != new
+    ]
+    return "\n".join(changes) or "No other learning rate that was tried does better."
+
+
+def _reframe(board: Playground, view: View, name: str) -> None:
+    land = board.lineup.surface
+    _change(board, name, surface=surface_catalog.surface(land, **vars(view), start=land.start))
 
 
 def _edit(board: Playground, config: OptimizerConfig | None = None, **changes: Any) -> None:
     racers = board.racers
     racers[board.chosen] = (config or racers[board.chosen]).replace(**changes)
-    _change(board, racers=tuple(racers))
+    old, new = board.racers[board.chosen], racers[board.chosen]
+    touched = [name for name in old.knobs if old.get(name) != new.get(name)]
+    _change(board, (board.chosen, touched), racers=tuple(racers))
 
 
 def _try_edit(board: Playground, changes: dict[str, Any]) -> None:
@@ -160,73 +210,86 @@ def _reshape(board: Playground, bowl: Bowl, name: str) -> None:
     surface = surface_catalog.surface(board.lineup.surface, **vars(bowl))
     course, degrees = board.lineup.course, bowl.rotation - board.bowl_panel.config.rotation
     turned = complex(*course.start) * 1j ** (degrees / 90)
-    _change(board, surface=surface, course=course.replace(start=(turned.real, turned.imag)))
+    _change(board, name, surface=surface, course=course.replace(start=(turned.real, turned.imag)))
 
 # %% ../../../nbs/dashboards/race_playground/board.ipynb #1b80f449
 def _toolbar(board: Playground) -> list[parts.Widget]:
-    def menu(
-        label: str, options: Sequence[str], action: Callable[[str], object], tip: str
-    ) -> parts.Widget:
-        return compact(dropdown(label, options, options[0], action, tip))
-
-    surfaces = surface_catalog.surfaces()
-    board.surface_menu = menu("Surface", surfaces, board.set_surface, "The loss to descend")
-    preset = "Preset", ["…", *presets()], lambda name: board.show(presets()[name], 0)
-    board.preset_menu = menu(*preset, "A race that makes one point")
-    board.preset_menu.layout.width = "130px"
-    board.view_menu = menu("View", VIEWS, lambda _: board.show(board.lineup), "What is drawn")
-    image = partial(board.view.map.send, "save image")
-    page = "Save a page that plays this race offline"
-    return [
-        *(board.surface_menu, board.preset_menu, board.view_menu, board.add_menu),
-        button("Tune", "Give every racer its best learning rate here", board.tune, "magic"),
-        board.code_button("The calls that draw this"),
-        button("Image", "Download the map and its paths", image, "camera"),
-        board.save_button("HTML", page, "race.html", board.save_html),
-    ]
+    names = surface_catalog.surfaces()
+    board.surface_menu = compact(
+        dropdown("Surface", names, names[0], board.set_surface, "The loss to descend")
+    )
+    board.preset_menu = parts.chooser(
+        "Presets",
+        list(presets()),
+        lambda name: _go(board, presets()[name], 0),
+        "Races that each make one point",
+    )
+    board.preset_menu.layout.width = "90px"
+    board.undo = Undo(lambda state: board.show(*state))
+    page = board.save_button(
+        "HTML", "Save a page that plays this race offline", "race.html", board.save_html
+    )
+    ending = actions(
+        board.undo, board.code_button("The calls that draw this"), board.image_button(), page
+    )
+    return [board.surface_menu, board.preset_menu, board.stats, ending]
 
 
 def _assemble(board: Playground) -> None:
     first = board.racers[0]
     board.view = RaceView(board.move_start, lambda: board.show(board.lineup))
+    board.view_menu = parts.tabs(VIEWS, lambda _: board.show(board.lineup))
     board.stability = StabilityView(lambda: board.show(board.lineup), partial(_try_edit, board))
-    board.results = parts.column(board.view.curves, board.view.table)
-    board.lesson = board.saved = Note()
-    board.problem = Note(style="ox-problem")
+    board.lesson = Note()
     formula = widgets.Text(
         description="f(x, y) =", tooltip="Type a formula, and press Enter", continuous_update=False
     )
     board.formula = parts.on_edit(parts.styled(formula, "ox-grow"), board.set_surface)
-    board.formula.style.description_width = "initial"
+    board.formula.style.description_width, board.formula.layout.min_width = "initial", "280px"
     board.picker = parts.Picker(board.choose, "Show this optimizer's controls")
-    adding = dropdown("Add", ["…"], "…", board.add, "Add an optimizer, at a good learning rate")
-    board.add_menu = compact(adding)
-    board.add_menu.layout.width = "92px"
+    tip = "Add an optimizer, at a good learning rate"
+    board.add_menu = parts.styled(
+        parts.chooser("Add an optimizer", registry.optimizers(), board.add, tip), "ox-grow"
+    )
     board.hide_button = button("Hide", "Hide the chosen racer, or show it", board.hide)
     board.panel = ConfigPanel(first, lambda config, _: _edit(board, config))
     board.schedule_menu = dropdown(
-        "schedule", ["…"], "…", lambda name: _try_edit(board, {"schedule": name}), "Its schedule"
+        "Shape", [""], "", lambda name: _try_edit(board, {"schedule": name}), "Its schedule"
     )
     board.schedule_panel = ConfigPanel(first.schedule, lambda new, _: _edit(board, schedule=new))
-    board.course_panel = ConfigPanel(Course(), lambda course, _: _change(board, course=course))
+    board.course_panel = ConfigPanel(
+        Course(), lambda new, name: _change(board, name, course=new), more="Seed and start"
+    )
     board.bowl_panel = ConfigPanel(Bowl(), partial(_reshape, board))
-    stage = parts.pictures((board.view.map, 5), (board.results, 4), (board.stability.box, 4))
+    board.window_panel = ConfigPanel(View(), partial(_reframe, board))
+    stage = parts.pictures((board.view.map, 7), (board.view.curves, 4), (board.stability.box, 7))
     duplicate = button("Duplicate", "Add a twin of the chosen racer", board.duplicate)
     remove = button("Remove", "Take the chosen racer out", board.remove)
-    side = [board.bowl_panel, board.picker, parts.row(duplicate, board.hide_button, remove)]
-    side += [board.panel, parts.fold("Schedule", board.schedule_menu, board.schedule_panel)]
-    side += [Note("All racers", "ox-heading"), board.course_panel]
-    above = [parts.row(board.formula), board.lesson, board.problem]
-    board.arrange(_toolbar(board), [*above, stage], side)
+    tune = button("Tune", "Give every racer its best learning rate here", board.tune)
+    side = [board.bowl_panel, board.picker, parts.row(board.add_menu, tune)]
+    side += [parts.row(duplicate, board.hide_button, remove), board.panel]
+    side += [parts.fold("Schedule", board.schedule_menu, board.schedule_panel)]
+    side += [
+        parts.fold("Steps, noise and start", board.course_panel),
+        parts.fold("Window", board.window_panel),
+    ]
+    board.arrange(
+        _toolbar(board), [parts.row(board.view_menu, board.formula), stage, board.lesson], side
+    )
 
 # %% ../../../nbs/dashboards/race_playground/board.ipynb #50cebcfe
 def _show_controls(board: Playground) -> None:
     lineup, land, config = board.lineup, board.lineup.surface, board.racers[board.chosen]
-    remarks = ["hidden" * (index in lineup.hidden) for index in range(len(lineup.racers))]
-    lines = line_styles(racer.name for racer in lineup.racers)
-    board.picker.update(list(zip(board.race.labels, lines, remarks, strict=True)), board.chosen)
+    race, hidden = lineup.race, lineup.hidden
+    remarks = ["hidden" if i in hidden else words for i, words in enumerate(results_of(race))]
+    lines = [path["line"] for path in race.lines()]
+    board.picker.update(list(zip(race.names, lines, remarks, strict=True)), board.chosen)
+    board.stats.say(headlines(race, [i for i in range(len(lines)) if i not in hidden]))
+    board.accent(lines[board.chosen]["color"])
     board.hide_button.description = "Show" if board.chosen in lineup.hidden else "Hide"
     board.panel.show(config)
+    board.panel.show_rate(rate_title(config, Clock(lineup.course.steps, 1)), None)
+    board.window_panel.show(View(x_range=land.x_range, y_range=land.y_range))
     board.schedule_panel.show(config.schedule)
     board.course_panel.show(lineup.course)
     board.bowl_panel.show(Bowl(**{k: v for k, v in land.options.items() if k in Bowl.knobs}))
@@ -234,10 +297,10 @@ def _show_controls(board: Playground) -> None:
     mapping = board.view_menu.value == "stability map"
     parts.reveal(board.bowl_panel, land.name == "quadratic")
     parts.reveal(board.stability.box, mapping)
-    parts.reveal(board.results, not mapping)
+    parts.reveal(board.view.curves, not mapping)
     parts.offer(board.schedule_menu, schedule_names(), config.schedule.name)
-    parts.offer(board.add_menu, ["…", *registry.optimizers()], "…")
-    parts.offer(board.preset_menu, ["…", *presets()], "…")
+    prompt = board.add_menu.description
+    parts.offer(board.add_menu, [prompt, *registry.optimizers()], prompt)
     names = surface_catalog.surfaces()
     parts.offer(board.surface_menu, names, land.name if land.name in names else "your own")
     with parts.quietly():

@@ -15,25 +15,29 @@ import numpy as np
 from pydantic import Field
 
 from ...aliases import Floats
-from ...configio.config_files import config_text, load_config
+from ...configio.config_files import config_text, load_config, save_config
 from ..live_training.board import Below, Trains
 from . import editing
 from ..widgets import parts
 from ..widgets.cells import belongs_to_this_cell
 from ..widgets.controls import ConfigPanel
-from ..widgets.parts import Dashboard, Note, Picker, button, compact, dropdown
+from ..widgets.frame import Dashboard, Undo, actions
+from ..widgets.parts import Note, Picker, button, dropdown
 from ..widgets.plot import Plot
 from ...errors import OptexploreError
 from ...optim import registry
 from ...optim.base import OptimizerConfig
 from ...optim.code import preamble, to_code
 from ...optim.config import Config
+from ...optim.contrast import contrasted, settings_of
 from ...optim.knobs import Knob, Length, NonNegative, Positive
+from ...optim.peaks import rate_title
 from ...optim.schedules.base import Clock, Schedule, ScheduleLike
 from ...optim.schedules.cycles import Piecewise
 from ...plots.curves import smooth
 from ...plots.races import loss_curves
-from ...plots.style import PALETTE, Spec, axis, layout, numbered
+from ...plots.style import DASHES, PALETTE, Spec, axis, heading, layout
+from ...problems import task_catalog
 from ...problems.task import Task
 from ...storage import PathLike
 
@@ -78,7 +82,7 @@ class ScheduleDesigner(Dashboard):
     steps
         The length of the run.
     task
-        What "Send to live training" trains.
+        What "Send to live training" trains. An epoch starts out as long as one of its own.
     """
 
     def __init__(
@@ -87,14 +91,16 @@ class ScheduleDesigner(Dashboard):
         steps: int = 1000,
         task: Task | str = "digits-mlp",
     ) -> None:
-        plan = Plan(steps=steps)
+        self.task = task_catalog.task(task)
+        plan = Plan(steps=steps, steps_per_epoch=self.task.train.batches or 50)
         given = ["cosine", "piecewise"] if schedules is None else schedules
         several = given if isinstance(given, list | tuple) else [given]
         configs = [_as_config(each, plan) for each in several]
         super().__init__()
         self.plan, self.configs = plan, configs
         self.chosen = self.part = 0
-        self.training: Trains = Below(self, task)  # where a config is sent
+        self._loans = editing.Loans()
+        self.training: Trains = Below(self, self.task)  # where a config is sent
         _assemble(self)
         self.show(configs, chosen=len(configs) - 1)
         belongs_to_this_cell(self)
@@ -115,12 +121,13 @@ class ScheduleDesigner(Dashboard):
         self.chosen = min(self.chosen if chosen is None else chosen, len(configs) - 1)
         self.part = min(self.part, len(editing.parts_of(self.config.schedule)) - 1)
         _draw(self, curves)
+        self.refresh_code()
 
     def add(self, schedule: Curve) -> None:
         """Overlay another schedule, or a whole config."""
         with self.problem.catching():
-            config = _as_config(schedule, self.plan.replace(lr=self.config.lr or self.plan.lr))
-            self.show([*self.configs, config], chosen=len(self.configs))
+            config = _as_config(schedule, self.plan.replace(lr=_peak(self)))
+            _go(self, [*self.configs, config], chosen=len(self.configs))
 
     def then(self, name: str) -> None:
         """Chain another schedule after the chosen one."""
@@ -134,44 +141,119 @@ class ScheduleDesigner(Dashboard):
         with self.problem.catching():
             pieces = editing.parts_of(self.config.schedule)
             if len(pieces) > 1:
-                _set_parts(self, pieces[: self.part] + pieces[self.part + 1 :])
+                _set_parts(
+                    self,
+                    list(map(self._loans.repaid, pieces[: self.part] + pieces[self.part + 1 :])),
+                )
             else:
-                self.show(self.configs[: self.chosen] + self.configs[self.chosen + 1 :])
+                loans, steps = self._loans.without_curve(self.chosen, self.plan.steps)
+                others = self.configs[: self.chosen] + self.configs[self.chosen + 1 :]
+                _go(self, others, self.plan.replace(steps=steps), loans=loans)
 
     def load(self, path: PathLike) -> None:
         """Overlay the config in a YAML or JSON file: one of ours, or a NeMo training file."""
         with self.problem.catching():
             config = load_config(path)
-            length = config.schedule.stated_length() or self.plan.steps
-            plan = self.plan.replace(steps=max(2, length))
-            self.show([*self.configs, _as_config(config, plan)], plan, len(self.configs))
+            plan = self.plan.replace(
+                steps=max(2, config.schedule.stated_length() or self.plan.steps)
+            )
+            loans = self._loans.with_file(len(self.configs), self.plan.steps, plan.steps)
+            _go(
+                self,
+                [*self.configs, _as_config(config, plan)],
+                plan,
+                len(self.configs),
+                loans=loans,
+            )
+
+    def save(self, path: PathLike) -> None:
+        """Write the chosen config as YAML, or as JSON if the name says so."""
+        save_config(self.config, path)
 
     def code(self) -> str:
-        """The chosen config as Python."""
-        clock = f"total_steps={self.plan.steps}, steps_per_epoch={self.plan.steps_per_epoch}"
-        made = f"config = {to_code(self.config)}\n# opt = config.build(model, {clock})"
-        return f"{preamble([self.config])}\n{made}"
+        """Every curve as Python, with the chosen one as `config`."""
+        names = _names(self.configs)
+        rows = [f"    {name!r}: {to_code(c)}," for name, c in zip(names, self.configs, strict=True)]
+        clock = f"dict(total_steps={self.plan.steps}, steps_per_epoch={self.plan.steps_per_epoch})"
+        lines = [
+            "curves = {",
+            *rows,
+            "}",
+            f"config = curves[{names[self.chosen]!r}]",
+            f"clock = {clock}",
+        ]
+        return "\n".join([preamble(self.configs), *lines, "# opt = config.build(model, **clock)"])
 
-# %% ../../../nbs/dashboards/schedule_designer/board.ipynb #447e750c
+# %% ../../../nbs/dashboards/schedule_designer/board.ipynb #4f3df630
+def _go(
+    board: ScheduleDesigner,
+    configs: list[OptimizerConfig],
+    plan: Plan | None = None,
+    chosen: int | None = None,
+    kind: object = None,
+    loans: editing.Loans | None = None,
+) -> None:
+    before = board.configs, board.plan, board.chosen, board._loans
+    board.show(configs, plan, chosen)
+    board._loans = loans or board._loans
+    board.undo.remember(before, kind)
+
+
+def _peak(board: ScheduleDesigner) -> float:
+    config, clock = board.config, Clock(board.plan.steps, board.plan.steps_per_epoch)
+    if config.lr and rate_title(config, clock) != "Base learning rate":
+        return config.lr
+    return float(f"{sampled(config, board.plan)[1].max():.2g}") or board.plan.lr
+
+
 def _starter(board: ScheduleDesigner, name: str, warm: bool) -> Schedule:
-    return editing.starter(name, board.config.lr or board.plan.lr, board.plan.steps, warm)
+    return editing.starter(name, _peak(board), board.plan.steps, warm)
 
 
-def _edit(board: ScheduleDesigner, plan: Plan | None = None, **changes: Any) -> None:
+def _edit(
+    board: ScheduleDesigner, plan: Plan | None = None, kind: object = None, **changes: Any
+) -> None:
     configs = list(board.configs)
     configs[board.chosen] = board.config.replace(**changes)
-    board.show(configs, plan)
+    _go(board, configs, plan, kind=kind and (board.chosen, board.part, kind))
 
 
-def _set_parts(board: ScheduleDesigner, pieces: list[Schedule]) -> None:
-    _edit(board, schedule=editing.chained(pieces, board.plan.steps))
+def _set_parts(
+    board: ScheduleDesigner, pieces: list[Schedule], kind: object = None, **changes: Any
+) -> None:
+    chain = editing.chained(pieces, board.plan.steps)
+    _edit(board, kind=kind, schedule=chain, **changes)
+    board._loans = board._loans.with_lengths(pieces, editing.parts_of(chain))
 
 
-def _set_part(board: ScheduleDesigner, schedule: Schedule | str) -> None:
+def _set_part(board: ScheduleDesigner, schedule: Schedule | str, kind: object = None) -> None:
     pieces = editing.parts_of(board.config.schedule)
-    part = _starter(board, schedule, not board.part) if isinstance(schedule, str) else schedule
-    pieces[board.part] = part
-    _set_parts(board, pieces)
+    rate = (
+        {"lr": _peak(board)}
+        if isinstance(schedule, str) and len(pieces) == 1 and board.config.lr
+        else {}
+    )
+    pieces[board.part] = (
+        _starter(board, schedule, not board.part) if isinstance(schedule, str) else schedule
+    )
+    _set_parts(board, pieces, kind, **rate)
+
+
+def _send(board: ScheduleDesigner) -> None:
+    plan, epoch = board.plan, board.task.train.batches
+    with board.problem.catching():
+        theirs = plan.replace(steps_per_epoch=epoch or plan.steps_per_epoch)
+        if not np.array_equal(sampled(board.config, plan), sampled(board.config, theirs)):
+            raise OptexploreError(
+                f"This curve counts epochs of {plan.steps_per_epoch:,} steps, and an epoch of "
+                f"{board.task.name} has {epoch:,}. Set the steps per epoch to that first."
+            )
+        board.training.begin(board.config, steps=plan.steps)
+
+
+def _names(configs: list[OptimizerConfig]) -> list[str]:
+    kinds = [" + ".join(part.name for part in editing.parts_of(c.schedule)) for c in configs]
+    return contrasted(kinds, [settings_of(c.schedule) | {"lr": c.lr} for c in configs])
 
 
 def _stretch(board: ScheduleDesigner) -> tuple[Schedule, int, int]:
@@ -187,7 +269,7 @@ def _move_point(board: ScheduleDesigner, index: int | None, step: float, rate: f
     if isinstance(shape, Piecewise):
         with board.problem.catching():
             moved = editing.with_point(shape, index, step - first, rate, board.config.lr, length)
-            _set_part(board, moved)
+            _set_part(board, moved, index is not None and f"point {index}")
 
 
 def _as_config(given: Any, plan: Plan) -> OptimizerConfig:
@@ -200,81 +282,98 @@ def _as_config(given: Any, plan: Plan) -> OptimizerConfig:
 
 # %% ../../../nbs/dashboards/schedule_designer/board.ipynb #a0722e78
 def _assemble(board: ScheduleDesigner) -> None:
-    def menu(label: str, action: Callable[[Any], object], tip: str) -> parts.Widget:
+    def acting(action: Callable[[Any], object]) -> Callable[[Any], None]:
         def act(value: object) -> None:
             with board.problem.catching():
                 action(value)
             board.show(board.configs)
 
-        return dropdown(label, ["…"], "…", act, tip)
+        return act
 
-    def show_yaml() -> None:
-        board.show_code(config_text(board.config))
+    def restore(state: Any) -> None:
+        *shown, board._loans = state
+        board.show(*shown)
 
-    def send() -> None:
-        with board.problem.catching():
-            board.training.begin(board.config, steps=board.plan.steps)
+    def replan(plan: Plan, name: str) -> None:
+        _edit(board, plan, name, **({"lr": plan.lr} if name == "lr" else {}))
 
-    move = partial(_move_point, board)
+    move, names = partial(_move_point, board), schedule_names()
     board.rates = Plot("The learning rate at each step", partial(move, None), on_drag=move)
     board.map, board.losses = Plot("Descent on a noisy bowl"), Plot("Its loss")
-    board.note, board.problem = Note(), Note(style="ox-problem")
+    board.note, board.undo = Note(), Undo(restore)
     board.picker = Picker(lambda index: board.show(board.configs, chosen=index), "Edit this curve")
-    board.add_menu = compact(menu("Overlay", board.add, "Draw another schedule too"))
-    board.then_menu = menu("then", board.then, "Chain another schedule after this one")
-    board.part_menu = menu(
-        "part", lambda part: setattr(board, "part", part - 1), "The part to edit"
+    board.add_menu = parts.chooser("Overlay a schedule", names, board.add, "Draw another one too")
+    board.then_menu = parts.chooser(
+        "Follow it with another", names, board.then, "Chain a schedule after this"
     )
-    board.kind_menu = menu("schedule", partial(_set_part, board), "The shape of this curve or part")
-    first = board.configs[0].schedule
-    board.panel = ConfigPanel(first, lambda new, _: _set_part(board, new), lists=True)
-    board.plan_panel = ConfigPanel(
-        board.plan,
-        lambda plan, name: _edit(board, plan, **({"lr": plan.lr} if name == "lr" else {})),
+    choose_part = acting(lambda part: setattr(board, "part", part - 1))
+    board.part_menu = dropdown("Part", [1], 1, choose_part, "The part to edit")
+    board.kind_menu = dropdown(
+        "Shape", names, names[0], acting(partial(_set_part, board)), "Of this curve or part"
     )
-    log = widgets.Checkbox(False, description="log scale", indent=False)
+    board.panel = ConfigPanel(board.configs[0].schedule, partial(_set_part, board), lists=True)
+    board.plan_panel = ConfigPanel(board.plan, replan, more="Epochs and noise")
+    log = widgets.Checkbox(False, description="Log scale", indent=False)
     board.log_scale = parts.on_edit(log, lambda _: board.show(board.configs))
     board.file_name = widgets.Text(
-        description="file", placeholder="config.yaml", tooltip="A config file to overlay"
+        description="File", placeholder="config.yaml", tooltip="To load or to save"
     )
-    board.add_menu.layout.width = "170px"
-    toolbar = [
-        board.add_menu,
-        button("Remove", "Remove the chosen part or curve", board.remove),
-        board.code_button("This config as Python"),
-        button("Copy as YAML", "This config as a file", show_yaml),
-        button("Send to live training", "Train with this config", send, "play"),
-    ]
+    load = button(
+        "Load", "Overlay this file", lambda: board.load(board.file_name.value or "config.yaml")
+    )
+    save = board.save_button(
+        "Save",
+        "Save the chosen config",
+        lambda: board.file_name.value.strip() or "config.yaml",
+        board.save,
+    )
+    as_yaml = button(
+        "Copy as YAML",
+        "This config as a file",
+        lambda: board.follow_code(lambda: config_text(board.config)),
+    )
+    send = button(
+        "Send to live training", "Train with this config", partial(_send, board), main=True
+    )
+    ending = actions(board.undo, board.code_button("These configs as Python"), as_yaml)
     pictures = parts.pictures((board.rates, 5), (parts.column(board.map, board.losses), 3))
-    load = button("Load", "Overlay this file", lambda: board.load(board.file_name.value))
-    side = [board.picker, board.part_menu, board.kind_menu, board.panel, board.then_menu]
-    side += [Note("The run", "ox-heading"), board.plan_panel, board.log_scale]
-    side += [parts.row(parts.styled(board.file_name, "ox-grow"), load)]
-    board.arrange(toolbar, [board.note, board.problem, pictures], side)
+    remove = button("Remove", "Remove the chosen part or curve", board.remove)
+    side = [
+        board.picker,
+        parts.row(parts.styled(board.add_menu, "ox-grow"), remove),
+        board.part_menu,
+    ]
+    side += [board.kind_menu, board.panel, board.then_menu, board.plan_panel]
+    files = parts.row(parts.styled(board.file_name, "ox-grow"), load, save, board.log_scale)
+    board.arrange([send, board.stats, ending], [pictures, board.note, files], side)
 
 # %% ../../../nbs/dashboards/schedule_designer/board.ipynb #aab00552
 def _draw(board: ScheduleDesigner, curves: list[tuple[Floats, Floats]]) -> None:
-    labels = numbered([config.schedule.name for config in board.configs])
+    labels = _names(board.configs)
     looks: list[Spec] = []
     for index, label in enumerate(labels):
-        width = 2.5 if index == board.chosen else 1.5
-        looks.append({"name": label, "line": {"color": PALETTE[index], "width": width}})
+        line = {
+            "color": PALETTE[index],
+            "width": 3 if index == board.chosen else 1.8,
+            "dash": DASHES[index // 6],
+        }
+        looks.append({"name": label, "line": line})
     shape, first, length = _stretch(board)
     lr = board.config.lr
     points = editing.handles(shape, lr, first, length) if isinstance(shape, Piecewise) else []
     # While there are points to drag, the axis holds still under the pointer.
-    top = max(config.lr or 0 for config in board.configs) if points else 0
+    top = (lr or 0) if points else 0
     top = float(max(top, *(rates.max() for _, rates in curves))) or 1.0
     log = {"type": "log", "range": [np.log10(top) - 4, np.log10(top) + 0.2]}
     scale = log if board.log_scale.value else {"range": [0, 1.08 * top]}
-    yaxis = axis("learning rate", tickformat=".2~g", **scale)
-    axes = layout(xaxis=axis("step", range=[0, board.plan.steps]), yaxis=yaxis)
+    yaxis, title = axis(tickformat=".3~g", **scale), [heading("Learning rate")]
+    axes = layout(xaxis=axis("step", range=[0, board.plan.steps]), yaxis=yaxis, annotations=title)
     board.rates.show([], axes, view=repr(axes))
     lines = [
         {"x": x, "step": x, "y": y.clip(1e-9 * top * board.log_scale.value), **look}
         for (x, y), look in zip(curves, looks, strict=True)
     ]
-    board.rates.draw(paths=lines, handles=points)
+    board.rates.draw(paths=lines, handles=points, named=True)
 
     _draw_effect(board, curves, looks)
     _show_controls(board, curves, looks, shape)
@@ -287,12 +386,12 @@ def _draw_effect(
     race = editing.effect([np.interp(even, x, y) for x, y in curves], board.plan.noise)
     paths = [
         {"x": path[:, 0], "y": path[:, 1], "loss": smooth(loss, 25), "name": look["name"]}
-        | {"line": look["line"] | {"width": 1}}
+        | {"line": look["line"] | {"width": 1.3}}
         for path, loss, look in zip(race.paths, race.losses, looks, strict=True)
     ]
     if not board.map.figure["data"]:
         board.map.show(*race.surface.backdrop())
-    board.map.draw(paths=paths)
+    board.map.draw(paths=paths, starts=[race.surface.start], map=True)
     losses, loss_axes = loss_curves(paths, 0)
     board.losses.show([], loss_axes, view=repr(loss_axes))
     board.losses.draw(paths=losses)
@@ -309,10 +408,24 @@ def _show_controls(
     parts.offer(board.part_menu, list(range(1, count + 1)), board.part + 1)
     parts.offer(board.kind_menu, schedule_names(), shape.name)
     for menu in (board.add_menu, board.then_menu):
-        parts.offer(menu, ["…", *schedule_names()], "…")
+        parts.offer(menu, [menu.description, *schedule_names()], menu.description)
+    rates, plan = curves[board.chosen][1], board.plan
+    highest = f"peak, at step {curves[board.chosen][0][rates.argmax()]:,}"
+    board.stats.say(
+        {
+            "chosen curve": looks[board.chosen]["name"],
+            highest: f"{rates.max():.2g}",
+            "last rate": f"{rates[-1]:.2g}",
+        }
+    )
+    board.accent(looks[board.chosen]["line"]["color"])
     board.panel.show(shape)
     board.plan_panel.show(board.plan.replace(lr=board.config.lr or board.plan.lr))
+    board.plan_panel.show_rate(
+        rate_title(board.config, Clock(plan.steps, plan.steps_per_epoch)), None
+    )
     hint = "Zoom in on the start to compare warm-ups."
     hint = "Drag the rings, or click to add one." if isinstance(shape, Piecewise) else hint
     effect = "On the right, each shape drives descent on a noisy bowl."
-    board.note.say(" ".join([hint, effect, *board.config.notes]))
+    epoch = f"An epoch is {plan.steps_per_epoch:,} steps."
+    board.note.say(" ".join([hint, effect, epoch, *board.config.notes]))

@@ -56,6 +56,7 @@ class Control(widgets.VBox):
 
     def __init__(self, knob: Knob, can_be_zero: bool, on_change: Callable[[Any], None]) -> None:
         self.knob, self.message, self.box = knob, Note(style="ox-problem"), None
+        self.remark = Note()
         if knob.kind == "bool":
             self.input = on_edit(widgets.Checkbox(indent=False), on_change)
         elif knob.kind == "choice":
@@ -69,19 +70,33 @@ class Control(widgets.VBox):
             slider = widgets.IntSlider(max=len(self.notches) - 1, readout=False)
             self.input = on_edit(slider, lambda position: on_change(self.notches[position]))
             box = widgets.Text(
-                description=f"{knob.name} value", tooltip=knob.help, continuous_update=False
+                description=f"{knob.title} value", tooltip=knob.help, continuous_update=False
             )
             self.box = on_edit(styled(box, "ox-number"), lambda text: on_change(_typed(text)))
-        self.input.description, self.input.tooltip = knob.name, f"{knob.name}: {knob.help}"
+        self.input.description, self.input.tooltip = knob.title, f"{knob.name}: {knob.help}"
         line = widgets.HBox([styled(self.input, "ox-grow"), *filter(None, [self.box])])
-        super().__init__([line, self.message])
+        super().__init__([line, self.remark, self.message])
+        self.add_class("ox-knob")
+
+    def retitle(self, title: str, remark: str = "") -> None:
+        """Change its name, and the line under it."""
+        self.input.description = title
+        if self.box is not None:
+            self.box.description = f"{title} value"
+        self.remark.say(remark)
 
     def show(self, value: Any) -> None:
         with parts.quietly():
             if self.box is None:
                 self.input.value = json.dumps(value) if self.knob.kind == "other" else value
                 return
-            self.box.value = "off" if value is None else f"{value:.6g}"
+            self.box.value = (
+                "off"
+                if value is None
+                else f"{value:.6g}"
+                if len(f"{value:.6g}") < 9
+                else f"{value:.3g}"
+            )
             self.input.value = nearest(self.notches, value)
 
 
@@ -106,26 +121,34 @@ class ConfigPanel(widgets.VBox):
         on_change: Callable[[Any, str], object],
         live_only: bool = False,
         lists: bool = False,
+        more: str = "More options",
     ) -> None:
         super().__init__()
+        self.more = more  # the title of the fold
         self.on_change, self.live_only, self.lists = on_change, live_only, lists
         self.config: Any = None
         self.controls: dict[str, Control] = {}
         self.show(config)
 
-    def show(self, config: Any) -> None:
+    def show(self, config: Any, keep_messages: bool = False) -> None:
         """Set the controls to `config`, making new ones if it has other knobs."""
         knobs = [knob for knob in config.knobs.values() if self._offers(config, knob)]
         if [control.knob for control in self.controls.values()] != knobs:
             self.controls = {knob.name: self._control(config, knob) for knob in knobs}
             usual = [control for control in self.controls.values() if not control.knob.rare]
             rare = [control for control in self.controls.values() if control.knob.rare]
-            folded = [parts.fold("More options", *rare)] if rare else []
+            folded = [parts.fold(self.more, *rare)] if rare else []
             parts.replace_children(self, usual + folded)
         self.config = config
         for name, control in self.controls.items():
             control.show(config.get(name))
-            control.message.say("")
+            control.message.say(control.message.text if keep_messages else "")
+
+    def show_rate(self, title: str, now: float | None) -> None:
+        """Name the rate's slider, and say what the rate is now if that is not what it shows."""
+        if control := self.controls.get("lr"):
+            differs = now is not None and title != control.knob.title
+            control.retitle(title, f"now {now:.2g}, under the schedule" if differs else "")
 
     def change(self, name: str, value: Any) -> None:
         try:

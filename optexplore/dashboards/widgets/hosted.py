@@ -14,7 +14,8 @@ from typing import Any, Concatenate, Generic, TypeVar
 import ipywidgets as widgets
 
 from .cells import belongs_to_this_cell
-from .parts import Dashboard, Note, button, reveal
+from .frame import Dashboard
+from .parts import Note, button, fold, reveal, row, styled
 from ...errors import OptexploreError
 from ...worker.handle import Arguments, HostT, Result, Worker
 from ...worker.hosts.base import Host, JobReport, Status
@@ -29,11 +30,14 @@ class Hosted(Dashboard, Generic[HostT, ReportT]):
     def __init__(self) -> None:
         super().__init__()
         self.report: ReportT | None = None
-        self.status, self.warnings = Note(style="ox-status"), Note(style="ox-warning")
-        self.problem, self.refusal, self.trouble = (Note(style="ox-problem") for _ in range(3))
-        self.notes = [self.problem, self.refusal, self.trouble, self.warnings]
-        self.offer = button("", "The suggested next step", lambda: self._offered())
-        self.offer.button_style = "warning"
+        self.status, self.warnings = Note(), Note(style="ox-warning")
+        self.refusal, self.trouble = Note(style="ox-problem"), Note(style="ox-problem")
+        self.notice, self.output = (
+            styled(Note(style="ox-notice"), "ox-grow"),
+            Note(style="ox-output"),
+        )
+        self.offer = button("", "The suggested next step", lambda: self._offered(), main=True)
+        self.notes += [self.refusal, self.trouble, self.warnings, row(self.notice, self.offer)]
         belongs_to_this_cell(self)
 
     def _host(self) -> partial[HostT]:
@@ -50,7 +54,7 @@ class Hosted(Dashboard, Generic[HostT, ReportT]):
         self._offer("")
         self.problem.say("")
         self.status.say("Starting the worker…")
-        self.worker: Worker[HostT] = Worker(self._show, self._troubled, self._died)
+        self.worker: Worker[HostT] = Worker(self._show, self._troubled, self._died, self._printed)
         try:
             self._opened = self.worker.open(self._host())
         except OptexploreError:
@@ -93,6 +97,10 @@ class Hosted(Dashboard, Generic[HostT, ReportT]):
                 self.trouble.say("")
         finally:
             self.report = report
+        self.refresh_code()
+
+    def _printed(self, text: str) -> None:
+        self.output.say(text)
 
     def _troubled(self, reason: str) -> None:
         self.trouble.say(f"The display is out of date, but the work goes on. {reason}")
@@ -103,8 +111,9 @@ class Hosted(Dashboard, Generic[HostT, ReportT]):
         self.problem.say(reason)
         self._offer("Restart", self.restart)
 
-    def _offer(self, label: str, action: Callable[[], object] = bool) -> None:
-        """Show, or with no label hide, the one button that suggests what to do next."""
+    def _offer(self, label: str, action: Callable[[], object] = bool, notice: str = "") -> None:
+        """Show, or with no words hide, a notice and its button."""
+        self.notice.say(notice)
         self.offer.description, self._offered = label, action
         reveal(self.offer, bool(label))
 
@@ -115,9 +124,11 @@ class JobBoard(Hosted[HostT, JobReportT]):
     def __init__(self) -> None:
         super().__init__()
         self.bar = widgets.FloatProgress(max=1, tooltip="Progress", layout={"width": "90px"})
-        self.cancel_button = button("Cancel", "Stop, and keep what there is", self.cancel, "stop")
+        self.cancel_button = button("Cancel", "Stop, and keep what there is", self.cancel)
         self.restart_button = self.offer
-        self.job_row = [self.bar, self.cancel_button, self.offer, self.status]
+        self.job_row = [self.status, self.bar, self.cancel_button]
+        self.output_fold = fold("Output", self.output)
+        reveal(self.output_fold, False)
         self._show_job(Status("", 0, ""))
 
     def refresh(self) -> None:
@@ -138,6 +149,10 @@ class JobBoard(Hosted[HostT, JobReportT]):
         if self.report is None or status.problem != self.report.status.problem or status.doing:
             self.problem.say(status.problem)
         super()._show(report)
+
+    def _printed(self, text: str) -> None:
+        super()._printed(text)
+        reveal(self.output_fold, True)
 
     def _show_job(self, status: Status) -> None:
         self.bar.value = status.share

@@ -17,7 +17,8 @@ import anywidget
 import numpy as np
 import traitlets
 
-from ...plots.style import Spec, layout
+from ...plots.style import Spec, blank
+from ...plots.ticks import ticked
 
 # %% ../../../nbs/dashboards/widgets/plot.ipynb #4cb4f3f0
 @functools.cache
@@ -28,8 +29,8 @@ def static(name: str) -> str:
 
 def script() -> str:
     """The plot's JavaScript. anywidget takes one module, so the files are joined into one."""
-    names = ("listen", "plot/paint", "plot/player", "plot/pointer", "plot/widget")
-    return "\n".join(static(f"{name}.js") for name in names)
+    names = ["listen", "pictures", *(f"plot/{n}" for n in ("paint", "tags", "player", "pointer"))]
+    return "\n".join(static(f"{name}.js") for name in [*names, "plot/widget"])
 
 
 class Listening(anywidget.AnyWidget):
@@ -81,6 +82,7 @@ class Plot(Listening):
     _css = static("dashboard.css")
     library = traitlets.Unicode().tag(sync=True)
     label = traitlets.Unicode().tag(sync=True)
+    notice = traitlets.Unicode().tag(sync=True)
     figure: Any = traitlets.Dict().tag(sync=True)
     frame: Any = traitlets.Dict().tag(sync=True)
 
@@ -92,7 +94,8 @@ class Plot(Listening):
         on_drag: Callable[[int, float, float], Any] | None = None,
         on_pick: Callable[[Any], Any] | None = None,
     ) -> None:
-        figure = {"data": [], "layout": layout()}
+        self._layout = blank(label)[1]
+        figure = {"data": [], "layout": self._layout}
         super().__init__(library=library().model_id, label=label, figure=figure)
         self.handlers = {"click": on_click, "zoom": on_zoom, "drag": on_drag, "pick": on_pick}
         self.hears_while_busy = False  # whether the browser's messages get past a running cell
@@ -100,10 +103,18 @@ class Plot(Listening):
 
     def show(self, data: list[Spec], figure_layout: Spec, view: str = "") -> None:
         """Set the fixed traces and the layout. The user's zoom is kept until `view` changes."""
-        self.figure = encode({"data": data, "layout": {**figure_layout, "uirevision": view or "-"}})
+        self._layout = {**figure_layout, "uirevision": view or "-"}
+        self.figure = encode({"data": data, "layout": ticked(self._layout, data)})
+
+    def clear(self, message: str) -> None:
+        """Show nothing but what will appear here."""
+        self.show(*blank(message), view="blank")
+        self.draw()
 
     def draw(self, **frame: Any) -> None:
         """Set what moves. The keys are in the table above."""
+        if frame.get("traces"):
+            frame["layout"] = ticked(self._layout | frame.get("layout", {}), frame["traces"])
         self.frame = encode(frame)
 
     def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:

@@ -1,8 +1,8 @@
 // Drawing on the canvas above a plot. Moving paths go here because plotly would repaint the whole
-// contour under them. The files in this folder are joined into one module (dashboards/plot.ipynb).
+// contour under them. The files in this folder are joined into one module (widgets/plot.ipynb).
 
 const DASHES = { solid: [], dash: [8, 5], dot: [2, 4], dashdot: [8, 4, 2, 4] };
-const ARROWS = { "−gradient": "#999999", "−momentum": "#56B4E9", update: "#EE6677" };
+const ARROWS = { "−gradient": "#777777", "−momentum": "#8877DD", update: "#DD3355" };
 
 // From data to pixels within the plot area. Far-off points are pulled in, since a canvas drops a
 // line with huge coordinates.
@@ -25,24 +25,28 @@ function shownLength(path, step) {
   return count;
 }
 
-function circle(pen, point, radius) {
+function dot(pen, point, radius, fill, edge) {
   pen.beginPath();
   pen.arc(...point, radius, 0, 2 * Math.PI);
+  Object.assign(pen, { fillStyle: fill, strokeStyle: edge, lineWidth: 2 });
+  pen.fill();
+  pen.stroke();
 }
 
-function paintPath(pen, path, place, step) {
-  const count = shownLength(path, step);
-  if (!count) return;
-  pen.strokeStyle = pen.fillStyle = path.line.color;
-  pen.lineWidth = path.line.width;
-  pen.lineJoin = "bevel";
+// Over a map, a white halo keeps any colour visible on any ground.
+function paintPath(pen, path, place, count, halo) {
+  const line = new Path2D();
+  for (let i = 0; i < count; i++) line.lineTo(...place(path.x[i], path.y[i]));
+  Object.assign(pen, { lineJoin: "round", globalAlpha: path.faint ? 0.45 : 1 });
+  if (halo) {
+    Object.assign(pen, { strokeStyle: "rgba(255,255,255,0.85)", lineWidth: path.line.width + 2.5 });
+    pen.stroke(line);
+  }
+  Object.assign(pen, { strokeStyle: path.line.color, lineWidth: path.line.width });
   pen.setLineDash(DASHES[path.line.dash] ?? []);
-  pen.beginPath();
-  for (let i = 0; i < count; i++) pen.lineTo(...place(path.x[i], path.y[i]));
-  pen.stroke();
+  pen.stroke(line);
   pen.setLineDash([]);
-  circle(pen, place(path.x[count - 1], path.y[count - 1]), 4.5);
-  pen.fill();
+  pen.globalAlpha = 1;
 }
 
 // The three vectors have different units, so each shows only its direction. The numbers are in the
@@ -58,55 +62,56 @@ function paintArrows(pen, arrows, place, index) {
     pen.translate(...from);
     pen.rotate(Math.atan2(dy * (unit[1] - origin[1]), dx * (unit[0] - origin[0])));
     const length = 66 - 14 * rank;
-    pen.strokeStyle = pen.fillStyle = colour;
-    pen.lineWidth = 2.5;
-    pen.stroke(new Path2D(`M0 0H${length - 6}`));
-    pen.fill(new Path2D(`M${length} 0l-10 -5v10z`));
+    const arrow = new Path2D(`M0 -1.3H${length - 10}V-5L${length} 0l-10 5V1.3H0z`);
+    Object.assign(pen, { strokeStyle: "white", fillStyle: colour, lineWidth: 2 });
+    pen.stroke(arrow);
+    pen.fill(arrow);
     pen.restore();
   });
 }
 
-function paint(canvas, graph, frame, step) {
+// Returns the names that it wrote, each with its box.
+function paint(canvas, graph, frame, step, withArrows) {
   const { xaxis, yaxis, width, height, font } = graph._fullLayout;
   const wanted = Boolean(xaxis && (frame.paths?.length || frame.rings || frame.handles));
   const scale = window.devicePixelRatio || 1;
   [canvas.width, canvas.height] = wanted ? [width * scale, height * scale] : [0, 0];
-  if (!wanted) return;
+  if (!wanted) return [];
   const [pen, place] = [canvas.getContext("2d"), toPixels(graph)];
+  const size = [xaxis._length, yaxis._length];
   pen.scale(scale, scale);
   pen.translate(xaxis._offset, yaxis._offset);
-  pen.rect(-5, -5, xaxis._length + 10, yaxis._length + 10);
+  pen.save();
+  pen.rect(-1, -2, size[0] + 2, size[1] + 4);
   pen.clip();
-  for (const path of frame.paths ?? []) paintPath(pen, path, place, step);
-  const index = frame.arrows ? shownLength(frame.arrows, step) - 1 : -1;
+  const shown = (frame.paths ?? []).map((path) => ({ path, count: shownLength(path, step) }));
+  for (const { path, count } of shown) paintPath(pen, path, place, count, frame.map);
+  const index = withArrows && frame.arrows ? shownLength(frame.arrows, step) - 1 : -1;
   if (index >= 0 && step < Infinity) paintArrows(pen, frame.arrows, place, index);
-  pen.strokeStyle = font.color;
-  pen.lineWidth = 2;
-  for (const point of [...(frame.rings ?? []), ...(frame.handles ?? [])]) {
-    circle(pen, place(...point), 6);
-    pen.stroke();
+  pen.restore();
+  const inside = ([a, b]) => a >= -2 && a <= size[0] + 2 && b >= -2 && b <= size[1] + 2;
+  const ends = endsOf(shown, place, inside, step, frame.race);
+  const starts = (frame.starts ?? []).map((point) => place(...point)).filter(inside);
+  for (const point of (frame.rings ?? []).map((at) => place(...at)).filter(inside)) {
+    dot(pen, point, 9, "transparent", "#222");
   }
+  for (const end of ends) dot(pen, end.point, frame.map ? 6 : 4.5, end.colour, "white");
+  const handles = (frame.handles ?? []).map((point) => place(...point)).filter(inside);
+  for (const point of [...starts, ...handles]) dot(pen, point, 6, "white", "#222");
+  const tags = [...(frame.named ? ends : []), ...starts.map((point) => ({ point, words: "start" }))];
+  return paintTags(pen, tags, size, font.family);
 }
 
 // plotly's own export knows nothing of the canvas, so we lay one picture over the other.
-async function downloadImage(Plotly, graph, canvas, frame) {
-  const { width, height, font, hoverlabel } = graph._fullLayout;
+async function pictureOf(Plotly, graph, canvas, scale) {
+  const { width, height, hoverlabel } = graph._fullLayout;
   const under = new Image();
-  under.src = await Plotly.toImage(graph, { format: "png", width, height, scale: 2 });
+  under.src = await Plotly.toImage(graph, { format: "png", width, height, scale });
   await under.decode();
-  const sheet = Object.assign(document.createElement("canvas"), { width: 2 * width, height: 2 * height });
+  const sheet = element("canvas", { width: scale * width, height: scale * height });
   const pen = sheet.getContext("2d");
-  pen.scale(2, 2);
   pen.fillStyle = hoverlabel.bgcolor;
-  pen.fillRect(0, 0, width, height);
-  pen.drawImage(under, 0, 0, width, height);
-  if (canvas.width) pen.drawImage(canvas, 0, 0, width, height);
-  pen.font = `bold 12px ${font.family}`;
-  (frame.paths ?? []).forEach((path, row) => {
-    pen.fillStyle = path.line.color;
-    pen.fillText(path.name ?? "", 72, 38 + 16 * row);
-  });
-  const link = document.createElement("a");
-  [link.download, link.href] = ["optexplore.png", sheet.toDataURL()];
-  link.click();
+  pen.fillRect(0, 0, sheet.width, sheet.height);
+  for (const layer of [under, canvas]) if (layer.width) pen.drawImage(layer, 0, 0, sheet.width, sheet.height);
+  return sheet;
 }

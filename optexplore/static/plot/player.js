@@ -20,8 +20,6 @@ function element(tag, properties, ...children) {
   return made;
 }
 
-const short = (number) => (Number.isFinite(number) ? String(Number(number.toPrecision(3))) : "–");
-
 function readout(arrows, step) {
   const index = shownLength(arrows, step) - 1;
   const rows = [...Object.keys(ARROWS), "step size"].filter((name) => arrows[name]?.[index]);
@@ -40,7 +38,7 @@ function makePlayer(currentFrame) {
   const bar = element("div", { className: "ox-player", hidden: true }, toggle, slider, count);
   const panel = element("div", { className: "ox-readout", hidden: true });
   const clock = () => clockNamed(currentFrame().clock);
-  let animation = null;
+  let [animation, played, asked] = [null, null, false]; // `asked`: the user has touched the player
 
   function pause() {
     cancelAnimationFrame(animation);
@@ -65,10 +63,18 @@ function makePlayer(currentFrame) {
   }
 
   function update() {
-    const { player, arrows } = currentFrame();
+    const { player, arrows, autoplay } = currentFrame();
+    if (player && autoplay !== played) {
+      played = autoplay; // a new race plays by itself, once
+      if (autoplay && !matchMedia("(prefers-reduced-motion: reduce)").matches) {
+        pause();
+        [clock().step, asked] = [0, false];
+        play();
+      }
+    }
     const step = player ? clock().step : Infinity;
     bar.hidden = !player;
-    panel.hidden = !arrows || step === Infinity;
+    panel.hidden = !asked || !arrows || step === Infinity;
     if (!player) return pause();
     slider.max = player;
     slider.value = Math.min(step, player);
@@ -76,8 +82,14 @@ function makePlayer(currentFrame) {
     if (!panel.hidden) panel.replaceChildren(...readout(arrows, step));
   }
 
-  toggle.onclick = () => (animation === null ? play() : pause());
+  toggle.onclick = () => {
+    asked = true;
+    if (animation === null) return play();
+    pause();
+    setClock(clock(), clock().step);
+  };
   slider.oninput = () => {
+    asked = true;
     pause();
     goTo(Number(slider.value));
   };
@@ -92,5 +104,5 @@ function makePlayer(currentFrame) {
     panel.classList.toggle("ox-top", top > graph._fullLayout.yaxis._length / 2);
   }
 
-  return { bar, panel, update, pause, dodge };
+  return { bar, panel, update, pause, dodge, asked: () => asked };
 }

@@ -46,7 +46,7 @@ function themed(layout, element) {
   return {
     paper_bgcolor: clear,
     plot_bgcolor: clear,
-    font: { color: ink, size: 11, family: read("--jp-ui-font-family", "sans-serif") },
+    font: { color: ink, size: 12, family: read("--jp-ui-font-family", "sans-serif") },
     hoverlabel: { bgcolor: paper, font: { color: ink } },
     modebar: { bgcolor: clear, color: "#999", activecolor: ink },
     ...layout,
@@ -66,11 +66,12 @@ function render({ model, el }) {
   el.setAttribute("aria-label", model.get("label"));
   el.append(graph, canvas, player.panel, player.bar);
   const frameArrived = watchPointer(el, graph, view, send);
-  const saveImage = () => downloadImage(Plotly, graph, canvas, frame);
+  el.oxPicture = (scale) => pictureOf(Plotly, graph, canvas, scale);
+  const saveImage = async () => download(await el.oxPicture(2));
 
   function repaint() {
-    paint(canvas, graph, frame, view.step());
     player.update();
+    el.oxTags = paint(canvas, graph, frame, view.step(), player.asked());
     player.dodge(graph);
   }
 
@@ -97,7 +98,7 @@ function render({ model, el }) {
     if (replot || before.traces || frame.traces || !before.player !== !frame.player) {
       replot = false;
       const layout = { ...structuredClone(figure.layout), ...frame.layout };
-      const size = { width: el.clientWidth, height: el.clientHeight - (frame.player ? 26 : 0) };
+      const size = { width: el.clientWidth, height: el.clientHeight - (frame.player ? 30 : 0) };
       const data = [...figure.data, ...(frame.traces ?? [])];
       const camera = { name: "Save image", icon: Plotly.Icons.camera, click: saveImage };
       const tools = layout.scene ? ["resetCameraDefault3d"] : ["zoom2d", "pan2d", "resetScale2d"];
@@ -138,7 +139,9 @@ function render({ model, el }) {
     refresh(false);
     frameArrived();
   });
-  model.on("msg:custom", (message) => message === "save image" && el.clientWidth && saveImage());
+  const showNotice = () => el.setAttribute("data-notice", model.get("notice") ?? "");
+  model.on("change:notice", showNotice);
+  showNotice();
   model.on("change:figure", () => {
     figure = null;
     refresh(true);

@@ -20,6 +20,7 @@ from ...aliases import Device, Numbers
 from ...errors import OptexploreError, brief, pair, suggest, whole
 from ...optim import registry
 from ...optim.base import OptimizerConfig
+from ...optim.contrast import names_of
 from ...optim.knobs import Knob
 from ...optim.registry import OptimizerLike, Optimizers
 from ...plots.style import distinct_colours, numbered
@@ -129,6 +130,9 @@ def comparing(
         Entry(label, shade, _ranges(c, search), open_ended=search.get("lr", ()) is None)
         for (label, c), shade in zip(configs.items(), shades, strict=True)
     ]
+    for entry, name in zip(entries, names_of([*configs.values()]), strict=True):
+        kind, _, detail = name.partition(" ")
+        entry.detail = detail if re.fullmatch(rf"{kind} \d+", entry.label) else ""
     folders = [None if store is None else as_path(store) / _folder(label) for label in configs]
     pairs = zip(configs.values(), folders, strict=True)
     benches = [Bench(task, config, terms, store=folder, **options) for config, folder in pairs]

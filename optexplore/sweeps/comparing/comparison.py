@@ -17,7 +17,7 @@ from ...errors import one_of
 from ...optim.base import OptimizerConfig
 from ...plots import sweeps as pictures
 from ...plots.grids import label_of
-from ...plots.style import Drawing, Figure, Spec, layout, text, to_figure
+from ...plots.style import Drawing, Figure, Spec, blank, text, to_figure
 from ...problems.metrics import unknown_direction
 from ...storage import PathLike, write_csv
 from .contest import Entry, Goal, Result, could_catch_up
@@ -137,19 +137,34 @@ class Comparison:
 
     def plot(self, kind: str = "curves", label: str | None = None) -> Figure:
         """A plotly figure: "curves", "rates", or for one optimizer "heat map" or "parallel"."""
-        traces, layout = self.figure(kind, label)
-        return to_figure(traces, layout).update_layout(showlegend=layout["showlegend"])
+        return to_figure(*self.figure(kind, label))
 
     def __repr__(self) -> str:
         table = self.table.to_string(index=False, float_format="{:.3g}".format)
         return "\n".join([self.verdict, table, f"The target is {self.target:.3g}.", *self.warnings])
 
     def _repr_html_(self) -> str:
-        table = self.table.rename(columns=lambda name: name.replace("_", " ")).to_html(
-            index=False, float_format="{:.3g}".format, na_rep="–", classes="ox-table", border=0
-        )
         notes = " ".join([f"The target is {self.target:.3g}.", *self.warnings])
+        table = _in_words(self).to_html(index=False, classes="ox-table", border=0)
         return f"<p><b>{text(self.verdict)}</b></p>{table}<p>{text(notes)}</p>"
+
+# %% ../../../nbs/sweeps/comparing/comparison.ipynb #795cd7f7
+def _in_words(result: Comparison) -> pd.DataFrame:
+    table, metric = result.table, result.goal.metric
+    cells = table.drop(columns="optimizer").map(lambda v: "–" if pd.isna(v) else label_of(v))
+    names = {entry.label: entry.name for entry in result.entries}
+    cells.insert(0, "Optimizer", table.index.map(names))
+    cells["low"] = (cells["low"] + " to " + cells.pop("high")).replace("– to –", "–")
+    titles = {
+        **{f"valid_{metric}": f"Validation {metric}", "low": "95% interval"},
+        **{"steps_to_target": "Steps to target", "seconds_to_target": "Seconds to target"},
+        **{"memory_mb": "State (MB)", "good_lr_decades": "Decades of good rates"},
+    }
+    for entry in result.entries:
+        titles |= {
+            name: f"Best {k.title[:1].lower()}{k.title[1:]}" for name, k in entry.ranges.items()
+        }
+    return cells.rename(columns=titles)
 
 # %% ../../../nbs/sweeps/comparing/comparison.ipynb #aee4f4f7
 KINDS = ("curves", "rates", "heat map", "parallel")
@@ -157,7 +172,7 @@ KINDS = ("curves", "rates", "heat map", "parallel")
 
 def _series(index: int, entry: Entry, first: int, results: list[Result]) -> Spec:
     ids = [[index, first + place] for place in range(len(results))]
-    return {"name": entry.label, "colour": entry.colour, "ids": ids}
+    return {"name": entry.name, "colour": entry.colour, "ids": ids}
 
 
 def _figure(result: Comparison, kind: str, label: str | None) -> Drawing:
@@ -171,26 +186,30 @@ def _figure(result: Comparison, kind: str, label: str | None) -> Drawing:
             rates = np.array([result.setting["lr"] for result in e.tuning])
             points = {"x": rates, "y": goal.sign * goal.costs(e.tuning)}
             series.append(_series(index, e, 0, e.tuning) | points)
-        return pictures.against(series, "lr", name, maximize=goal.sign < 0)
+        return pictures.against(series, "learning rate", name, maximize=goal.sign < 0)
     if kind == "curves":
         for index, e in entries:
             if finished := [r.outcome for r in e.finals if r.outcome.status == "finished"]:
                 curves = np.array([outcome.curves[goal.metric] for outcome in finished])
                 series.append(_series(index, e, len(e.tuning), e.finals) | {"curves": curves})
+        if not series:
+            return blank("Each optimizer's curves appear here once it has been tuned.")
         return pictures.bands(series, np.array(result.checkpoints), name)
     index, entry = entries[labels.index(label or result.table.index[0])]
     if not entry.tuning or len(entry.ranges) < (2 if kind == "heat map" else 1):
         note = (
             "This needs more hyperparameters in the search." if entry.tuning else "No trials yet."
         )
-        title, hidden = {"text": note, "y": 0.5, "font": {"size": 12}}, {"visible": False}
-        return [], layout(title=title, xaxis=hidden, yaxis=hidden)
+        return blank(f"{entry.name}: {note[0].lower()}{note[1:]}")
     costs = goal.costs(entry.tuning)
     ranks, shares = goal.ranks(entry.tuning), entry.places
-    rulers = [(n, [label_of(value_at(k, u)) for u in (0, 0.5, 1)]) for n, k in entry.ranges.items()]
+    rulers = [
+        (k.title, [label_of(value_at(k, u)) for u in (0, 0.5, 1)]) for k in entry.ranges.values()
+    ]
     settings = [", ".join(f"{n}={label_of(v)}" for n, v in r.setting.items()) for r in entry.tuning]
     words = [f"{text(s)}: {goal.sign * cost:.3g}" for s, cost in zip(settings, costs, strict=True)]
     each = _series(index, entry, 0, entry.tuning) | {"words": words}
+    each |= {"scores": goal.sign * costs, "metric": goal.metric}
     if kind == "heat map":
         return pictures.nearest_map(shares, ranks, rulers, each)
     shares = np.column_stack([shares, ranks / max(1, ranks.max())])

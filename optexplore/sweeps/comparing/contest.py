@@ -38,6 +38,12 @@ class Entry:
     step_seconds: float = np.nan
     state_bytes: float = np.nan
     open_ended: bool = False  # whether the range of rates is our guess, and not the user's choice
+    detail: str = ""  # what tells it from another of its kind
+
+    @property
+    def name(self) -> str:
+        """What pictures call it."""
+        return f"{self.label}: {self.detail}" if self.detail else self.label
 
     @property
     def places(self) -> Floats:
