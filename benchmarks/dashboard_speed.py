@@ -1,6 +1,6 @@
 """Training under a dashboard in real JupyterLab, against the same `Run` with no dashboard.
 
-The kernel takes the two in turns. Chromium draws on the same machine, so with few cores it competes
+The landscape is off. The kernel takes the two in turns. Chromium draws on the same machine, so with few cores it competes
 with the training.
 """
 
@@ -16,7 +16,8 @@ from browser.lab import browse, serve, wait_for, write_notebook
 
 SHOW = """
 import json, time, optexplore as ox
-live = ox.LiveTraining({task!r}, "adamw", steps=10**6, pace=None, start=False)
+from optexplore.worker.hosts.training import Session
+live = ox.LiveTraining({task!r}, "adamw", steps=10**6, pace=None, start=False, view="curves")
 run = ox.Run({task!r}, "adamw", **live.options)
 live
 """

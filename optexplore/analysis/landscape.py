@@ -50,14 +50,15 @@ class Landscape:
     paths: pd.DataFrame | None = None  # run, step, x, y, loss, plane_loss
     explained: float | None = None  # the share of the paths' squared distance that is in the plane
     samples: int | None = None  # the examples that each value is over
-    kind: str = "given"  # of plane: "pca", "random", "hessian" or "given"
+    kind: str = "given"  # of plane: "pca", "balanced", "random", "hessian" or "given"
     step: int | None = None  # whose weights it passes through
     runs: tuple[Spec, ...] = ()  # the name and line style of each path
 
     @property
     def axis_names(self) -> tuple[str, str]:
         stem = {"pca": "PCA direction", "hessian": "Hessian eigenvector"}.get(self.kind)
-        return f"{stem or f'{self.kind} direction'} 1", f"{stem or f'{self.kind} direction'} 2"
+        stem = stem or f"{self.kind} direction"
+        return f"{stem} 1", f"{stem} 2"
 
     def lines(self) -> list[Spec]:
         """Each run's path as arrays, with a name and a line style."""
@@ -117,39 +118,62 @@ class Plane:
         seed: int = 0,
         metric: str = "loss",
         batchnorm: str = "kept",
+        lens: float | None = None,
     ) -> None:
+        self.lens, self.basis = lens, np.eye(2)
         self.probe, self.seed, self.metric, self.batchnorm = probe, seed, metric, batchnorm
         self.kind = directions.lower() if isinstance(directions, str) else "given"
         self.paths: pd.DataFrame | None = None
         self.explained: float | None = None
         stops = [stop for trail in trails for stop in trail.values()]
-        centre = probe.weights.cpu()
+        centre, counts = probe.weights.cpu(), [len(trail) for trail in trails]
         offsets = centre.new_empty(len(stops), len(centre))
         for row, stop in zip(offsets, stops, strict=True):
             row.copy_(stop.weights).sub_(centre)
         with probe.isolated():
-            self.axes = planes.choose(probe, directions, offsets, seed).to(probe.device)
+            self.axes = planes.choose(probe, directions, offsets, counts, seed, lens).to(
+                probe.device
+            )
+            if lens:
+                self.axes = lens * torch.nn.functional.normalize(self.axes)
             if stops:
                 places, kept = planes.project(offsets, self.axes.cpu())
                 self.explained = float(kept.sum()) / (length_of(offsets) ** 2 or 1.0)
-                self.paths = _true_values(probe, trails, metric)
-                self.paths[["x", "y"]] = places.numpy()
-                self.paths["plane_loss"] = [self.value(x, y) for x, y in places.tolist()]
+                each = zip(kept.split(counts), offsets.split(counts), strict=True)
+                self.least_explained = min(
+                    float(k.sum()) / (length_of(o) ** 2 or 1.0) for k, o in each
+                )
+                steps = [(number, step) for number, trail in enumerate(trails) for step in trail]
+                self.paths = pd.DataFrame(steps, columns=["run", "step"])
+                self.paths[["x", "y"]] = self._drawn_at(places)
+
+    def compare_with(self, trails: Sequence[Trail]) -> None:
+        """Add to `paths` the true value at each stop, and the plane's value under it."""
+        if self.paths is not None:
+            with self.probe.isolated():
+                self.paths.insert(2, "loss", _true_values(self.probe, trails, self.metric))
+                self.paths["plane_loss"] = list(map(self.value, self.paths.x, self.paths.y))
 
     def value(self, x: float, y: float) -> float:
+        point = np.array([x, y]) @ self.basis
+        x, y = (planes.through_lens(point, back=True) if self.lens else point).tolist()
         weights = torch.add(self.probe.weights, self.axes[0], alpha=x).add_(self.axes[1], alpha=y)
         return self.probe.value(weights, self.metric, refresh=self.batchnorm == "recomputed")
 
     def turn(self, basis: Floats) -> None:
         """Measure the same plane along other axes. Each row of `basis` mixes the present two."""
-        self.axes = torch.as_tensor(basis).to(self.axes) @ self.axes
+        self.basis = basis @ self.basis
         if self.paths is not None:
             self.paths[["x", "y"]] = self.paths[["x", "y"]].to_numpy() @ np.linalg.inv(basis)
 
     def place(self, weights: torch.Tensor) -> list[float]:
         """The point of the plane nearest to some weights."""
         offset = weights.to(self.probe.weights) - self.probe.weights
-        return planes.project(offset[None], self.axes)[0][0].tolist()
+        return list(self._drawn_at(planes.project(offset[None], self.axes)[0])[0].tolist())
+
+    def _drawn_at(self, places: torch.Tensor) -> Floats:
+        seen = planes.through_lens(places.numpy()) if self.lens else places.numpy()
+        return np.asarray(seen @ np.linalg.inv(self.basis))
 
     def around_paths(self) -> list[tuple[float, float]]:
         """Ranges of x and y that hold the paths and the centre, with a margin."""
@@ -158,12 +182,17 @@ class Plane:
         margins = [share * (b - a or 1) for share, (a, b) in zip((0.45, 0.9), ends, strict=True)]
         return [(float(a - m), float(b + m)) for m, (a, b) in zip(margins, ends, strict=True)]
 
-    def refining(self, window: Window, size: int, exact: bool = False) -> Iterator[Landscape]:
+    def refining(
+        self, window: Window, size: int, exact: bool = False, most: float | None = None
+    ) -> Iterator[Landscape]:
         """Ever finer landscapes on a grid over the ranges of x and y."""
         x, y = (np.linspace(low, high, size) for low, high in window)
-        most = FEW_POINTS if self.probe.cost * self.probe.samples > POINT_FLOPS / 2 else math.inf
+        slow = self.probe.cost * self.probe.samples > POINT_FLOPS / 2
+        most = most or (FEW_POINTS if slow else math.inf)
         estimates = refine(lambda j, i: self.value(x[i], y[j]), len(x), exact, self.seed, most)
-        directions = tuple(map(self.probe.unflatten, self.axes))
+        directions = tuple(
+            map(self.probe.unflatten, torch.as_tensor(self.basis).to(self.axes) @ self.axes)
+        )
         about = self.metric, directions, self.paths, self.explained, self.probe.samples, self.kind
         while True:
             with self.probe.isolated():  # not held across a yield, while the caller's code runs
@@ -173,15 +202,14 @@ class Plane:
             yield Landscape(x, y, estimate.values, estimate.evaluated, estimate.error, *about)
 
 
-def _true_values(probe: Probe, trails: Sequence[Trail], metric: str) -> pd.DataFrame:
+def _true_values(probe: Probe, trails: Sequence[Trail], metric: str) -> list[float]:
     """The value at each stop, with the buffers that the run had there."""
-    rows, ours = [], {name: buffer.clone() for name, buffer in probe.model.named_buffers()}
-    for number, trail in enumerate(trails):
-        for step, stop in trail.items():
-            probe.load_buffers(stop.buffers)
-            rows.append({"run": number, "step": step, "loss": probe.value(stop.weights, metric)})
+    values, ours = [], {name: buffer.clone() for name, buffer in probe.model.named_buffers()}
+    for stop in (stop for trail in trails for stop in trail.values()):
+        probe.load_buffers(stop.buffers)
+        values.append(probe.value(stop.weights, metric))
     probe.load_buffers(ours)
-    return pd.DataFrame(rows)
+    return values
 
 # %% ../../nbs/analysis/landscape.ipynb #c60bb423
 def sources_of(source: Source | Sequence[Trained]) -> tuple[Source, list[Trained]]:
@@ -263,7 +291,9 @@ def landscape(
     centre: tuple[float, float] = (0.0, 0.0),
     window: Window | None = None,
     at: int | None = None,
+    most_points: int | None = None,
     basis: Sequence[Sequence[float]] | None = None,
+    lens: float | None = None,
     progress: bool = True,
 ) -> Landscape:
     """The loss on a `size` x `size` grid of a plane through a model's weights.
@@ -274,6 +304,7 @@ def landscape(
         A Run, or a Task whose model is a trained module. Several runs are drawn about the first.
     directions
         "random", "pca", "hessian", or two dicts of tensors by parameter name, used as given.
+        "balanced" is "pca" with an equal say for each run, however far it went.
     span, centre
         Each axis runs from -span to span, about `centre`.
     window
@@ -282,10 +313,14 @@ def landscape(
         The step of the first run whose weights the plane passes through; by default its last.
     basis
         Two pairs of numbers. Each axis is then that mix of the two directions.
+    lens
+        A distance in the weights. It becomes the unit, and what lies further is drawn compressed.
     samples
         How many examples the loss is taken over: 2,048, or fewer for a large model on a CPU.
     exact
         Evaluate every point, rather than interpolate where the surface is smooth.
+    most_points
+        Stop refining at about this many points, whatever error that leaves.
     data, metric
         "train" or "valid", and "loss" or the name of one of the task's metrics.
     batchnorm
@@ -295,9 +330,15 @@ def landscape(
     """
     size, seed = whole("size", size, 2, MAX_SIZE), whole("seed", seed, 0, 2**32 - 1)
     ranges, mix = _window(span, centre, window), None if basis is None else _square("basis", basis)
+    most = None if most_points is None else whole("most_points", most_points, 49)
+    lens = None if lens is None else positive("lens", lens)
     one_of("batchnorm", batchnorm, ("kept", "recomputed"))
     first, runs = sources_of(source)
-    walked = path or len(runs) > 1 or (isinstance(directions, str) and directions.lower() == "pca")
+    walked = (
+        path
+        or len(runs) > 1
+        or (isinstance(directions, str) and directions.lower() in ("pca", "balanced"))
+    )
     if (walked or at is not None) and not runs:
         raise OptexploreError("Only a Run has a path. Pass one, or use other directions.", "source")
     if (walked or at is not None) and runs[0].task.train.limit:
@@ -307,10 +348,11 @@ def landscape(
     with counting("Replaying the path", "stops", progress):
         trails = [follow(run, {}, 1 / len(runs)) for run in runs if walked]
     with counting("Landscape", "points", progress):
-        plane = Plane(probe, directions, trails, seed, metric, batchnorm)
+        plane = Plane(probe, directions, trails, seed, metric, batchnorm, lens)
+        plane.compare_with(trails)
         if mix is not None:
             plane.turn(mix)
-        land = deque(plane.refining(ranges, size, exact), 1)[0]
+        land = deque(plane.refining(ranges, size, exact, most), 1)[0]
     if metric == "loss" and land.loss.min() == land.loss.max() < math.inf:
         warnings.warn(
             "The loss is the same all over this plane. Try a larger span, or directions='hessian'.",

@@ -283,9 +283,8 @@ def _code(board: LandscapeExplorer) -> str:
     lines = ["# The picture on screen is unfinished. This finishes it."] * bool(
         land and report and not report.whole
     )
-    lines += [
-        f"land = {call('ox.landscape', first if cut.step is None else 'source', repr(cut.directions), **options)}"
-    ]
+    sources = first if cut.step is None else "source"
+    lines += [f"land = {call('ox.landscape', sources, repr(cut.directions), **options)}"]
     if report and report.spectrum:
         there = first + f".fork(at={cut.step})" * (cut.step != board._last)
         lines += [f"spectrum = {call('ox.spectrum', there, samples=cut.samples, data=cut.data)}"]

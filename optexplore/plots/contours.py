@@ -23,9 +23,10 @@ class Relief:
     low: float
     high: float
     cushion: float
+    capped: bool = False  # whether some values are above `high`, and shaded as that
 
     def __call__(self, values: Any) -> Floats:
-        above = np.where(np.isfinite(values), values, np.nan) - self.low
+        above = np.where(np.isfinite(values), values, np.nan).clip(max=self.high) - self.low
         return np.asarray(np.log10(above.clip(0) + self.cushion))
 
     @property
@@ -43,12 +44,15 @@ class Relief:
         return list(dict.fromkeys(map(roundest, starts.tolist(), edges[1:].tolist())))
 
 
-def relief(values: Floats, plain_log: bool = False) -> Relief:
+def relief(values: Floats, plain_log: bool = False, ceiling: float = np.inf) -> Relief:
     """The relief that suits some values. `plain_log` gives their logarithm, if they have one."""
     finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.ones(1)
     low, high = float(finite.min()), float(finite.max())
     cushion = float(np.quantile(finite, 0.02)) - low or (high - low) / 100 or 1.0
-    return Relief(low, high, low if plain_log and low > 0 else cushion)
+    capped = low < ceiling < high
+    return Relief(
+        low, ceiling if capped else high, low if plain_log and low > 0 else cushion, capped
+    )
 
 # %% ../../nbs/plots/contours.ipynb #4e1ebca4
 _GROUND = ["#fffbdf", "#e4f1c8", "#b2dfbd", "#76c1bd", "#519dbd", "#4570a6", "#343f73"]
@@ -61,7 +65,11 @@ def key(title: str, places: Any, labels: list[str]) -> Spec:
     size = {"thickness": 10, "outlinewidth": 0, "xpad": 6, "ypad": 0, "x": 1}
     marks = {"tickvals": list(places), "ticktext": labels, "ticks": ""}
     return {
-        "title": {"text": text(title), "side": "right" if len(title) > 8 else "top"},
+        "title": {
+            "text": text(title),
+            "font": {"size": 12},
+            "side": "right" if len(title) > 8 else "top",
+        },
         **size,
         **marks,
     }
@@ -70,17 +78,22 @@ def key(title: str, places: Any, labels: list[str]) -> Spec:
 def shading(scale: Relief, name: str) -> Spec:
     """What a trace needs to be coloured by height."""
     marks = scale.marks()
-    return {
-        "colorscale": SHADES,
-        "colorbar": key(name, scale(marks).tolist(), list(map(written, marks))),
-    }
+    labels = list(map(written, marks))
+    if scale.capped:
+        marks[-1], labels[-1] = scale.high, f"≥ {written(float(f'{scale.high:.2g}'))}"
+    return {"colorscale": SHADES, "colorbar": key(name, scale(marks).tolist(), labels)}
 
 
 def contour(
-    x: Floats, y: Floats, values: Floats, plain_log: bool = False, name: str = "loss"
+    x: Floats,
+    y: Floats,
+    values: Floats,
+    plain_log: bool = False,
+    name: str = "loss",
+    ceiling: float = np.inf,
 ) -> Spec:
     """A contour trace of `values[j, i]` at `(x[i], y[j])`."""
-    scale = relief(values, plain_log)
+    scale = relief(values, plain_log, ceiling)
     bottom, top = scale.ends
     size = (top - bottom) / BANDS
     bands = {"start": bottom + size, "end": top - size / 2, "size": size}

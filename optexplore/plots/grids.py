@@ -55,5 +55,5 @@ def heat(
     diverged = {"z": lost, "colorscale": red, "hoverinfo": "skip", "showscale": False}
     hover = {"hoverinfo": "text", "text": words or None, "hoverongaps": True}
     bottom, top = scale.ends
-    shaded = {"z": scale(values.clip(max=scale.high)), "zmin": bottom, "zmax": top}
+    shaded = {"z": scale(values), "zmin": bottom, "zmax": top}
     return [{**common, **diverged}, {**common, **shaded, **shading(scale, name), **hover}]

@@ -14,7 +14,6 @@ from scipy.interpolate import RegularGridInterpolator
 from ..aliases import Floats
 from .contours import contour, relief, shading
 from .style import GRID, PALETTE, Drawing, Spec, dots, layout, text
-from .ticks import written
 
 # %% ../../nbs/plots/landscapes.ipynb #e57f143d
 def _hover(values: Floats, name: str) -> Spec:
@@ -22,9 +21,11 @@ def _hover(values: Floats, name: str) -> Spec:
     return {"customdata": values, "hovertemplate": template, "hoverinfo": "all"}
 
 
-def map_traces(x: Floats, y: Floats, values: Floats, name: str) -> list[Spec]:
+def map_traces(
+    x: Floats, y: Floats, values: Floats, name: str, ceiling: float = np.inf
+) -> list[Spec]:
     """Contours of `values[j, i]`, with a cross wherever it overflowed."""
-    traces = [{**contour(x, y, values, True, name), **_hover(values, name)}]
+    traces = [{**contour(x, y, values, True, name, ceiling), **_hover(values, name)}]
     rows, columns = np.nonzero(np.isinf(values))
     if len(rows):
         cross = {"symbol": "x", "size": 4, "color": PALETTE[3]}
@@ -53,7 +54,15 @@ def _tag(trace: Spec, index: int, words: str, rank: int) -> Spec:
     place = {key: float(trace[key][index]) for key in "xyz"}
     shade = trace["marker"]["color"] if index else "#222"
     box = {"bgcolor": "rgba(255,255,255,0.92)", "bordercolor": shade, "font": {"color": "#222"}}
-    thread = {"ax": 0, "ay": -24 - 22 * rank, "arrowhead": 0, "arrowwidth": 1, "arrowcolor": shade}
+    side = 1 if rank % 2 else -1
+    box["xanchor"] = "left" if side > 0 else "right"
+    thread = {
+        "ax": 20 * side,
+        "ay": -22 - 26 * (rank // 2),
+        "arrowhead": 0,
+        "arrowwidth": 1,
+        "arrowcolor": shade,
+    }
     return {"text": words, **place, **box, **thread}
 
 
@@ -63,8 +72,8 @@ def camera_for(heights: Floats) -> Spec:
     lowest = np.argmin(
         [np.nan_to_num(side, nan=np.nanmin(heights, initial=0)).mean() for side in sides]
     )
-    eye = (0.45 - 1.3j) * 1j ** int(lowest)
-    return {"eye": {"x": eye.real, "y": eye.imag, "z": 1.3}, "center": {"x": 0, "y": 0, "z": -0.2}}
+    eye = (0.6 - 1.35j) * 1j ** int(lowest)
+    return {"eye": {"x": eye.real, "y": eye.imag, "z": 1.25}, "center": {"x": 0, "y": 0, "z": -0.2}}
 
 
 def solid(
@@ -74,18 +83,28 @@ def solid(
     paths: list[Spec],
     names: tuple[str, str, str],
     plain_log: bool = True,
+    ceiling: float = np.inf,
 ) -> Drawing:
     """The traces and layout of a 3-D surface. A path has `x`, `y`, `name` and `line`."""
-    scale = relief(values, plain_log)
+    scale = relief(values, plain_log, ceiling)
     heights, lift = scale(values), 0.03 * float(np.ptp(scale.ends))
     light = {"lighting": {"ambient": 0.85, "diffuse": 0.3, "specular": 0}}
     surface = {"type": "surface", "x": x, "y": y, "z": heights, **shading(scale, names[2]), **light}
+    bottom, top = scale.ends
+    rings = {
+        "show": True,
+        "start": bottom,
+        "end": top,
+        "size": (top - bottom) / 12,
+        "color": "#fff",
+    }
+    surface["contours"] = {"z": rings | {"width": 1, "highlight": False}}
     ground = RegularGridInterpolator((y, x), heights, bounds_error=False)
     drawn = [_laid_on(ground, lift, path) for path in paths]
     tags = [
-        _tag(end, -1, end["name"], rank % 4) for rank, (_, end) in enumerate(drawn) if len(end["z"])
+        _tag(end, -1, end["name"], rank % 6) for rank, (_, end) in enumerate(drawn) if len(end["z"])
     ]
-    tags += [_tag(line, 0, "start", 0) for line, _ in drawn[:1] if np.isfinite(line["z"][0])]
+    tags += [_tag(line, 0, "start", 1) for line, _ in drawn[:1] if np.isfinite(line["z"][0])]
     axes: dict[str, Any] = {
         f"{key}axis": {"title": {"text": text(name)}, "gridcolor": GRID, "showspikes": False}
         | {"showticklabels": bool(name), "zeroline": False, "nticks": 5}
@@ -93,9 +112,8 @@ def solid(
     }
     for key, ticks in (("xaxis", x), ("yaxis", y)):
         axes[key]["range"] = [float(ticks[0]), float(ticks[-1])]
-    marks = scale.marks(3)
-    axes["zaxis"] |= {"tickvals": scale(marks).tolist(), "ticktext": list(map(written, marks))}
-    shape = {"aspectratio": {"x": 1, "y": 1, "z": 0.45}, "camera": camera_for(heights)}
+    axes["zaxis"] |= {"showticklabels": False, "title": {"text": ""}}  # the colour bar has them
+    shape = {"aspectratio": {"x": 1, "y": 1, "z": 0.55}, "camera": camera_for(heights)}
     traces = [surface | _hover(values, names[2]), *(trace for pair in drawn for trace in pair)]
     return traces, layout(
         scene=axes | shape | {"annotations": tags}, margin=dict.fromkeys("lrtb", 8)

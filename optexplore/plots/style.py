@@ -72,8 +72,14 @@ def text(label: object) -> str:
 
 def axis(title: str = "", **options: Any) -> Spec:
     """A quiet axis, with room for its labels."""
-    heading = {"text": text(title), "standoff": 6}
-    rules = {"zeroline": False, "gridcolor": GRID, "automargin": True, "exponentformat": "power"}
+    heading = {"text": text(title), "standoff": 4, "font": {"size": 12}}
+    rules = {
+        "zeroline": False,
+        "gridcolor": GRID,
+        "automargin": True,
+        "ticks": "",
+        "exponentformat": "power",
+    }
     return {"title": heading, **rules, **options}
 
 

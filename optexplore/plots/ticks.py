@@ -37,14 +37,17 @@ def written(number: float) -> str:
     )
 
 # %% ../../nbs/plots/ticks.ipynb #e74ddc24
-def _decades(name: str, axis: dict[str, Any], traces: Sequence[dict[str, Any]]) -> float:
+def _extent(name: str, axis: dict[str, Any], traces: Sequence[dict[str, Any]]) -> Sequence[float]:
+    """The logarithms of an axis's two ends."""
     if "range" in axis:
-        return float(abs(np.ptp(axis["range"])))
+        return sorted(axis["range"])
     letter, short = name[0], name.replace("axis", "")
     on_it = [trace for trace in traces if trace.get(f"{letter}axis", letter) == short]
     values = np.concatenate([[], *(np.asarray(trace.get(letter, []), float) for trace in on_it)])
     values = values[np.isfinite(values) & (values > 0)]
-    return 1.12 * float(np.ptp(np.log10(values))) or 2.0 if len(values) else 2.0  # with its padding
+    low, high = np.log10([values.min(), values.max()] if len(values) else [1, 1]).tolist()
+    padding = 0.05 * (high - low) or 1.0
+    return low - padding, high + padding
 
 
 def ticked(layout: dict[str, Any], traces: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -52,8 +55,16 @@ def ticked(layout: dict[str, Any], traces: Sequence[dict[str, Any]]) -> dict[str
     axes = {}
     for name, axis in layout.items():
         if name[1:5] == "axis" and axis.get("type") == "log":
-            decades, tall = _decades(name, axis, traces), np.ptp(axis.get("domain", [0, 1])) > 0.35
-            most = 5 if decades < 0.95 else 3 if decades < (1.25 if tall else 2.8) else 4
-            most = 7 if tall and decades > 5.2 else most
-            axes[name] = {**axis, "nticks": most, "tickformat": ",.6~g"}
+            (low, high), tall = (
+                _extent(name, axis, traces),
+                np.ptp(axis.get("domain", [0, 1])) > 0.35,
+            )
+            ticks: dict[str, Any] = {
+                "nticks": 7 if tall and high - low > 5.2 else 5 if high - low < 1 else 4
+            }
+            if 1 <= high - low < 3:
+                digits = (1,) if high - low > 2 and not tall else (1, 3)
+                powers = range(math.floor(low) - 1, math.ceil(high) + 1)
+                ticks = {"tickvals": [float(f"{digit}e{p}") for p in powers for digit in digits]}
+            axes[name] = {**axis, **ticks, "tickformat": ",.6~g" if low > -5 and high < 6 else ""}
     return {**layout, **axes}

@@ -33,9 +33,18 @@ def _pits(land: Surface, reach: float) -> Floats:
     return np.stack([x[pit], y[pit]], 1)[order[:4]]
 
 
+def _is_pit(land: Surface, point: complex, height: float) -> bool:
+    for radius in (1e-3, 0.05):
+        ring = point + radius * np.exp(2j * np.pi * np.arange(1440) / 1440)
+        rise = _heights(land, ring.real, ring.imag) - height
+        if np.isfinite(rise).all() and rise.min() > 2e-5 * rise.max() > 0:
+            return True
+    return False
+
+
 def minima_of(land: Surface) -> tuple[Point, ...]:
     """The lowest local minima that can be found."""
-    found, around = [], np.exp(2j * np.pi * np.arange(16) / 16)
+    found = []
     for reach in REACHES:
         for pit in _pits(land, reach):
             simplex = pit + reach / 30 * np.array([[0, 0], [1, 0], [0, 1]])
@@ -44,9 +53,7 @@ def minima_of(land: Surface) -> tuple[Point, ...]:
                 end = minimize(
                     lambda p: float(_heights(land, *p)), pit, method="Nelder-Mead", options=options
                 )
-            ring = complex(*end.x) + 1e-3 * around
-            rim = _heights(land, ring.real, ring.imag)
-            if end.success and np.isfinite(rim).all() and rim.min() > end.fun:
+            if end.success and _is_pit(land, complex(*end.x), end.fun):
                 found.append(
                     (float(end.fun), (round(float(end.x[0]), 5) + 0, round(float(end.x[1]), 5) + 0))
                 )
@@ -77,20 +84,37 @@ def _window(land: Surface, minima: tuple[Point, ...]) -> Floats:
     raise OptexploreError(f"{land.name} is not a finite number anywhere that was tried.", "surface")
 
 
+def _start(land: Surface, window: Floats, minima: tuple[Point, ...]) -> Point:
+    """A point near an upper corner, from which the way down leads to a minimum if any does."""
+    x, y, values = land.grid(window.tolist(), 13)
+    places = points = np.array(np.meshgrid(x, y))
+    with np.errstate(all="ignore"):
+        for _ in range(200 if minima else 0):
+            slopes = land.gradient(*points)
+            points = points - np.nan_to_num(slopes / np.hypot(*slopes)) * np.ptp(x) / 100
+    gaps = [np.hypot(points[0] - a, points[1] - b) for a, b in minima]
+    leads_there = np.min([np.full(values.shape, np.inf), *gaps], 0) < np.ptp(x) / 10
+    rows, columns = np.nonzero(
+        leads_there & np.isfinite(values) if leads_there.any() else np.isfinite(values)
+    )
+    corner = 2 if not minima or minima[0][0] >= x.mean() else 10
+    best = np.hypot(rows - 11, columns - corner).argmin()
+    a, b = places[:, rows[best], columns[best]]
+    return float(f"{a:.4g}"), float(f"{b:.4g}")
+
+
 def framed_surface(land: Surface, start: Point | None = None) -> Surface:
     """`land` with its minima, a window on them, and `start` if the surface is defined there."""
     minima = minima_of(land)
     window = _window(land, minima)
     if start is None or not np.isfinite([land(*start), *land.gradient(*start)]).all():
-        x, y, values = land.grid(window.tolist(), 13)
-        rows, columns = np.nonzero(np.isfinite(values + 0 * x))
-        goal = np.mean(window, 1) if not minima else np.array(minima[0])
-        corner = (11, 2 if goal[0] >= window[0].mean() else 10)
-        nearest = np.hypot(rows - corner[0], columns - corner[1]).argmin()
-        start = float(f"{x[columns[nearest]]:.4g}"), float(f"{y[rows[nearest]]:.4g}")
+        start = _start(land, window, minima)
     for ends, at in zip(window, start, strict=True):
         if not ends[0] <= at <= ends[1]:
             ends[:] = min(ends[0], np.floor(at - 0.5)), max(ends[1], np.ceil(at + 0.5))
+    minima = tuple(
+        point for point in minima if abs(point - window.mean(1)).max() < 2 * np.ptp(window)
+    )
     x_range, y_range = map(tuple, window.tolist())
     return surface(
         land,

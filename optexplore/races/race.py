@@ -164,11 +164,15 @@ def tune(
             trials.append(config.replace(lr=rate))
     result = race(land, trials or [config], **options)
     losses, paths = np.nan_to_num(result.losses, nan=np.inf, posinf=np.inf), np.array(result.paths)
-    bottom = min([losses.min(), *(land(*point) for point in land.minima)])
-    gaps = np.log10((losses - bottom) / (losses[0, 0] - bottom or 1) + (1e-4 if gentle else 1e-10))
-    scores = gaps[:, -1 - losses.shape[1] // 10 :].mean(1) + 0.1 * gaps.mean(1)
     low, high = np.transpose([land.x_range, land.y_range])
-    in_view = ((low <= paths) & (paths <= high)).all((1, 2)) & (scores < 0)
+    stays = ((low <= paths) & (paths <= high)).all((1, 2))
+    reached = losses[stays] if gentle and stays.any() else losses  # a surface may fall for ever
+    bottom = min([reached.min(), *(land(*point) for point in land.minima)])
+    gaps = np.log10(
+        (losses - bottom).clip(0) / (losses[0, 0] - bottom or 1) + (1e-4 if gentle else 1e-10)
+    )
+    scores = gaps[:, -1 - losses.shape[1] // 10 :].mean(1) + 0.1 * gaps.mean(1)
+    in_view = stays & (scores < 0)
     calm = in_view & (abs(np.diff(paths, axis=1)) < 0.1 * (high - low)).all((1, 2))
     in_view = calm if (scores[calm] < 0.75 * scores[in_view].min(initial=0)).any() else in_view
     if gentle and in_view.any():

@@ -76,7 +76,9 @@ class StabilityMap:
         floor = float(floor) if np.isfinite(floor) else 0.0
         start = float(np.nan_to_num(self.surface(*self.surface.start))) - floor
         highest = floor + max(10 * start, 1e-9)
-        scale = Relief(floor, highest, 1e-10 * max(start, abs(floor), 1e-9))
+        scale = Relief(
+            floor, highest, 1e-10 * max(start, abs(floor), 1e-9), bool((self.loss > highest).any())
+        )
         traces = heat(scale, self.loss, *axes, "final loss")
         if self.margin is not None:
             level = {"start": 1, "end": 1, "coloring": "none"}

@@ -126,13 +126,27 @@ class Server:
         pipe.write(self.sink, number.to_bytes(8) + dumps((succeeded, value)))
 
 # %% ../../nbs/worker/server.ipynb #2fad8fa3
+@contextmanager
+def _on_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if count != before:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if count != before:
+            torch.set_num_threads(before)
+
+
 def run_job(server: Server, host: Host, job: Iterator[object]) -> None:
+    threads = torch.get_num_threads()
+
     def give_way(pieces: int = 0) -> None:
         host.ticks += pieces
         if time.monotonic() - server.job_resumed < TURN_SECONDS:
             return
         host.job_used(time.monotonic() - server.job_resumed)
-        with listening(bool), torch.enable_grad():
+        with listening(bool), torch.enable_grad(), _on_threads(threads):
             while not server.inbox.empty() or (host.job is job and host.job_must_wait()):
                 server.turn()
             if time.monotonic() > server.report_due:
@@ -143,7 +157,7 @@ def run_job(server: Server, host: Host, job: Iterator[object]) -> None:
 
     server.job_resumed = time.monotonic()
     try:
-        with listening(give_way):
+        with listening(give_way), _on_threads(1 if host.job_is_small() else threads):
             for _ in job:
                 give_way()
     except Cancelled:

@@ -116,7 +116,7 @@ class Lab:
         self.page.get_by_role("button", name=label).locator("visible=true").first.click()
 
     def control(self, label):
-        name = self.page.locator(".widget-label", has_text=re.compile(f"^{label}$"))
+        name = self.page.locator(".widget-label", has_text=re.compile(f"^{re.escape(label)}$"))
         return self.page.locator(".widget-inline-hbox:visible", has=name).first
 
     def slide(self, label, share):
@@ -174,6 +174,11 @@ class Lab:
     def step(self):
         status = self.text(re.compile(r"^Step [\d,]+")).inner_text()
         return int(status.split()[1].replace(",", ""))
+
+    def tags(self, index=0):
+        """The names that a plot has written beside its paths."""
+        tags = self.plot(index).evaluate("el => el.oxTags")
+        return {tag["words"]: tag.get("remark") for tag in tags}
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@
 __all__ = ['VIEWS', 'state_of', 'numbers_of', 'TrainingView']
 
 # %% ../../../nbs/dashboards/live_training/view.ipynb #0b8c9519
+import math
+import time
 from collections.abc import Callable
 
 import ipywidgets as widgets
@@ -87,7 +89,7 @@ class TrainingView:
         self.smoothing = dropdown("Smoothing", windows, 15, lambda _: on_look(), tip)
         log = widgets.Checkbox(True, description="Log scale for the loss", indent=False)
         self.log = on_edit(log, lambda _: on_look())
-        self.controls = [self.share, self.smoothing, self.log]
+        self.controls, self._due = [self.share, self.smoothing, self.log], dict[str, float]()
         self.open("landscape" if view == "auto" else view)
 
     @property
@@ -114,34 +116,50 @@ class TrainingView:
             reveal(widget, wanted)
 
     def draw(self, report: Report) -> None:
-        """Draw a report, with a line at the step that the timeline has been dragged to."""
+        """Draw a report. While it trains, what is slow for a browser is drawn less often."""
         if not self.picked:
             self.open("landscape" if report.view else "curves")
-        if any(len(trace["x"]) for trace in report.traces):
-            layout = training_layout(report.columns, self.log.value)
-            last = max(
-                report.steps, *(trace["x"][-1] for trace in report.traces if len(trace["x"]))
-            )
-            layout["xaxis"]["range"] = [0, float(last)]
-            self.curves.show([], layout, view=f"{report.steps} {self.log.value}")
-            line = {
-                "type": "line",
-                "x0": report.shown,
-                "x1": report.shown,
-                "yref": "paper",
-                "y0": 0,
-                "y1": 1,
-            }
-            shapes = [{**line, "line": {"color": INK, "dash": "dash", "width": 1.5}}]
-            self.curves.draw(
-                traces=report.traces, layout={"shapes": shapes * (report.shown < report.step)}
-            )
-        else:
-            self.curves.clear(
-                "The loss, validation and learning rate appear here after the first step."
-            )
-        self.caption.say(report.side.caption if report.side else "")
-        if side := report.side:
-            with self.side.hold_sync():
-                self.side.show(side.traces, side.layout, view=f"{report.view} {bool(side.traces)}")
-                self.side.draw(**side.frame)
+        if self._is_due("curves", 0.3, report):
+            _draw_curves(self, report)
+        if self._is_due(report.view, 1 if report.view == "3-D" else 0, report):
+            self.caption.say(report.side.caption if report.side else "")
+            if side := report.side:
+                with self.side.hold_sync():
+                    self.side.show(
+                        side.traces, side.layout, view=f"{report.view} {bool(side.traces)}"
+                    )
+                    self.side.draw(**side.frame)
+
+    def _is_due(self, picture: str, seconds: float, report: Report) -> bool:
+        if report.running and time.monotonic() < self._due.get(picture, 0):
+            return False
+        self._due[picture] = time.monotonic() + seconds
+        return True
+
+# %% ../../../nbs/dashboards/live_training/view.ipynb #6c9c1b33
+def _draw_curves(view: TrainingView, report: Report) -> None:
+    ends = [trace["x"][-1] for trace in report.traces if len(trace["x"])]
+    if not ends:
+        view.curves.clear(
+            "The loss, validation and learning rate appear here after the first step."
+        )
+        return
+    layout, room = (
+        training_layout(report.columns, view.log.value),
+        1.3 ** math.ceil(math.log(1.01 + max(ends) / 50, 1.3)),
+    )
+    layout["xaxis"]["range"] = [0, float(max(*ends, min(report.steps, 50 * room)))]
+    line = {
+        "type": "line",
+        "x0": report.shown,
+        "x1": report.shown,
+        "yref": "paper",
+        "y0": 0,
+        "y1": 1,
+    }
+    shapes = [{**line, "line": {"color": INK, "dash": "dash", "width": 1.5}}]
+    with view.curves.hold_sync():
+        view.curves.show([], layout, view=f"{report.epoch} {view.log.value}")
+        view.curves.draw(
+            traces=report.traces, layout={"shapes": shapes * (report.shown < report.step)}
+        )

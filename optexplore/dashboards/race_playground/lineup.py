@@ -157,17 +157,20 @@ class Lineup:
 # %% ../../../nbs/dashboards/race_playground/lineup.ipynb #5d8a78ca
 def _arriving(lineup: Lineup, config: OptimizerConfig) -> OptimizerConfig:
     land, trials = lineup.surface, [config]
-    for factor in (1.5, 2, 3, 5) if land.minima and config.lr and type(config).rule else ():
+    quick = land.minima and config.lr and type(config).rule and isinstance(land.source, str)
+    for factor in (1.5, 2, 3, 5, 7, 10, 14, 20) if quick else ():
         with contextlib.suppress(OptexploreError):
             trials.append(config.replace(lr=float(f"{factor * (config.lr or 0):.2g}")))
     race, (low, high) = (
         replace(lineup, racers=tuple(trials)).race,
         np.transpose([land.x_range, land.y_range]),
     )
-    for trial, path, reached in zip(trials, race.paths, race.reached_at, strict=True):
-        if reached is not None and ((low <= path) & (path <= high)).all():
-            return trial
-    return config
+    lengths = {
+        index: np.hypot(*np.diff(path, axis=0).T).sum() * bool(index)
+        for index, path in enumerate(race.paths)
+        if race.reached_at[index] is not None and ((low <= path) & (path <= high)).all()
+    }
+    return trials[min(lengths, key=lengths.__getitem__, default=0)]
 
 
 def first_lineup(surface: Surface, optimizers: Optimizers | None = None) -> Lineup:
@@ -177,8 +180,9 @@ def first_lineup(surface: Surface, optimizers: Optimizers | None = None) -> Line
     conditions = Course(start=surface.start)
     if optimizers is not None:
         return Lineup(surface, conditions, tuple(several(optimizers)))
-    racers = several(["sgd", optimizer("sgd", momentum=0.95), "rmsprop", "adam"])
-    return Lineup(surface, conditions, tuple(racers)).on(surface)
+    steps = 800 if isinstance(surface.source, str) else 400  # a torch function is slow to race
+    racers = several(["sgd", optimizer("sgd", momentum=0.95, nesterov=True), "rmsprop", "adam"])
+    return Lineup(surface, conditions.replace(steps=steps), tuple(racers)).on(surface)
 
 
 def is_unframed(surface: Surface) -> bool:

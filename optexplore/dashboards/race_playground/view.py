@@ -32,8 +32,8 @@ def results_of(race: Race) -> list[str]:
     """How each racer ended, in a few words."""
     results = []
     for loss, reached, lost in zip(race.losses, race.reached_at, race.diverged_at, strict=True):
-        ending = f"ends at {loss[-1]:.2g}" if reached is None else f"arrives at step {reached:,}"
-        results.append(ending if lost is None else f"diverged at step {lost:,}")
+        ending = f"ends at {loss[-1]:.2g}" if reached is None else f"arrives at {reached:,}"
+        results.append(ending if lost is None else f"diverged at {lost:,}")
     return results
 
 

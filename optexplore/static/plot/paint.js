@@ -99,7 +99,12 @@ function paint(canvas, graph, frame, step, withArrows) {
   const handles = (frame.handles ?? []).map((point) => place(...point)).filter(inside);
   for (const point of [...starts, ...handles]) dot(pen, point, 6, "white", "#222");
   const tags = [...(frame.named ? ends : []), ...starts.map((point) => ({ point, words: "start" }))];
-  return paintTags(pen, tags, size, font.family);
+  const inked = shown.flatMap(({ path, count }) =>
+    Array.from({ length: Math.min(count, 60) }, (_, i) => Math.floor((i * count) / Math.min(count, 60))).map((i) =>
+      place(path.x[i], path.y[i]),
+    ),
+  );
+  return paintTags(pen, tags, size, font.family, inked);
 }
 
 // plotly's own export knows nothing of the canvas, so we lay one picture over the other.

@@ -13,7 +13,7 @@ function endsOf(shown, place, inside, step, race) {
     const lost = count < path.x.length && stepOf(path, count) <= step;
     const loss = race && !lost ? path.loss[count - 1] : Infinity;
     const state = lost ? "diverged" : last < count - 1 ? "off the map" : path.remark;
-    const remark = state ?? (race ? String(Number(loss.toPrecision(2))) : "");
+    const remark = state ?? (race ? (loss && Math.abs(loss) < 1e-3 ? loss.toExponential(1) : String(Number(loss.toPrecision(2)))) : "");
     const point = place(path.x[last], path.y[last]);
     ends.push({ point, colour: path.line.color, words: path.name, remark, loss });
   }
@@ -28,7 +28,7 @@ const overlap = (a, b) =>
   Math.max(0, Math.min(a.y + a.height, b.y + b.height) - Math.max(a.y, b.y));
 
 // The nearest box to a point that is in the plot, and covers the least.
-function freeBox([left, top], width, size, taken) {
+function freeBox([left, top], width, size, taken, inked) {
   let best = { cost: Infinity };
   for (let rows = 0; rows < 14; rows++) {
     for (const [across, down] of [[1, 1], [1, -1], [-1, 1], [-1, -1]]) {
@@ -36,20 +36,21 @@ function freeBox([left, top], width, size, taken) {
       const x = Math.max(2, Math.min(size[0] - width - 2, across > 0 ? left + 8 : left - 8 - width));
       const y = Math.max(2, Math.min(size[1] - TAG_HEIGHT - 2, down > 0 ? top + reach : top - reach - TAG_HEIGHT));
       const box = { x, y, width, height: TAG_HEIGHT };
-      const cost = rows + taken.reduce((sum, other) => sum + overlap(box, other), 0);
+      const hidden = inked.filter(([a, b]) => a > x && a < x + width && b > y && b < y + TAG_HEIGHT).length;
+      const cost = rows + Math.min(4, hidden / 2) + taken.reduce((sum, other) => sum + overlap(box, other), 0);
       if (cost < best.cost) best = { ...box, cost };
     }
   }
   return best;
 }
 
-function paintTags(pen, tags, size, family) {
+function paintTags(pen, tags, size, family, inked) {
   const taken = tags.map(({ point }) => ({ x: point[0] - 7, y: point[1] - 7, width: 14, height: 14 }));
   const fonts = [`600 12px ${family}`, `12px ${family}`];
   const widthOf = (words, font) => Object.assign(pen, { font }).measureText(words).width;
   const boxes = tags.map(({ point, words, remark, colour = "#222" }) => {
     const [first, second] = [widthOf(words, fonts[0]), remark ? 5 + widthOf(remark, fonts[1]) : 0];
-    const box = freeBox(point, Math.min(size[0] - 4, first + second + 14), size, taken);
+    const box = freeBox(point, Math.min(size[0] - 4, first + second + 14), size, taken, inked);
     taken.push(box);
     const clamp = (at, from, length) => Math.max(from, Math.min(from + length, at));
     Object.assign(pen, { strokeStyle: colour, lineWidth: 1 });

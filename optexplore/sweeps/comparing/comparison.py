@@ -160,10 +160,8 @@ def _in_words(result: Comparison) -> pd.DataFrame:
         **{"steps_to_target": "Steps to target", "seconds_to_target": "Seconds to target"},
         **{"memory_mb": "State (MB)", "good_lr_decades": "Decades of good rates"},
     }
-    for entry in result.entries:
-        titles |= {
-            name: f"Best {k.title[:1].lower()}{k.title[1:]}" for name, k in entry.ranges.items()
-        }
+    for name in (name for entry in result.entries for name in entry.ranges):
+        titles[name] = "Best " + {"lr": "learning rate"}.get(name, name.replace("_", " "))
     return cells.rename(columns=titles)
 
 # %% ../../../nbs/sweeps/comparing/comparison.ipynb #aee4f4f7

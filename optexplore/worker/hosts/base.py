@@ -59,6 +59,10 @@ class Host:
     def job_must_wait(self) -> bool:
         return False
 
+    def job_is_small(self) -> bool:
+        """Whether the job's operations are too small to share between threads."""
+        return False
+
     def needs_every_core(self) -> bool:
         return False
 

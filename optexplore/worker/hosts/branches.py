@@ -131,13 +131,13 @@ def traces_of(branch: Branch, name: str, smoothing: int, active: bool) -> list[S
     return branch.drawn[1]
 
 # %% ../../../nbs/worker/hosts/branches.ipynb #9bc583d5
-def before_the_spike(history: Sequence[float]) -> int:
-    """A step from which to try again."""
+def before_the_spike(history: Sequence[float], first: float | None = None) -> int:
+    """A step from which to try again. `first` is the first loss, if `history` starts later."""
     losses = np.asarray(history)
     if not len(losses):
         return 0
     usual = np.minimum.accumulate(smooth(losses, 21))
-    steady = np.flatnonzero(losses <= usual + abs(usual) + 0.02 * abs(losses[0]))
+    steady = np.flatnonzero(losses <= usual + abs(usual) + 0.02 * abs(first or losses[0]))
     return max(0, int(steady[-1]) - 10) if len(steady) else 0
 
 

@@ -107,10 +107,9 @@ class ExplorerHost(Host):
             trails = [follow(run, trail, 1 / len(runs)) for run, trail in runs]
             self.stage("Finding the plane", 2 * sum(map(len, trails)) + 30)
             probe = probe_among(self._source_at(cut.step), self.runs[1:], cut.samples, cut.data)
-            self.plane = (
-                cut,
-                Plane(probe, cut.directions, trails, cut.seed, cut.metric, cut.batchnorm),
-            )
+            made = Plane(probe, cut.directions, trails, cut.seed, cut.metric, cut.batchnorm)
+            made.compare_with(trails)
+            self.plane = cut, made
         plane = self.plane[1]
         if window is None and cut.directions == "pca":
             ends = np.array(plane.around_paths())

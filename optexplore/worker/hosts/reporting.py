@@ -44,6 +44,9 @@ class Viewed(TimeSharing):
         self.cursor: int | None = None
         self.tests: dict[Branch, LiveRangeTest] = {}
 
+    def job_is_small(self) -> bool:
+        return self.cheap and not self.testing
+
     @property
     def shown(self) -> int:
         """The step that the numbers on screen are of."""
