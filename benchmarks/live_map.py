@@ -36,6 +36,7 @@ WATCH = """seconds => new Promise(done => {
 def gaps(lab: Lab, what: str) -> None:
     first, seconds = lab.step(), np.diff(lab.page.evaluate(WATCH, 20))
     print(f"{what}: median gap {np.median(seconds):.2f} s, {(lab.step() - first) / 20:.0f} steps/s")
+    print("  gaps:", seconds.round(1))
     report(f"{what}, longest gap between maps in seconds", seconds.max(), at_most=2)
 
 
@@ -70,6 +71,7 @@ with tempfile.TemporaryDirectory() as folder, notebook(Path(folder), SHOW, heigh
 long = Session(ox.task("digits-mlp"), ox.AdamW(), {"steps": 10**6}, None)
 costs = {}
 for reached in (1000, 10_000, 100_000):  # rougher ground takes more points, up to a fixed limit
-    costs[reached] = map_seconds(long, reached)
-    print(f"At step {reached:,} a map takes {costs[reached]:.3f} s: {long.map.chart.land.evaluated} points")
-report("a map at step 100,000 over one at step 10,000", costs[100_000] / costs[10_000], at_most=1.25)
+    taken, points = map_seconds(long, reached), long.map.chart.land.evaluated
+    costs[reached] = taken / points
+    print(f"At step {reached:,} a map takes {taken:.3f} s, for {points} points")
+report("its time for each point, at 100,000 over 1,000", costs[100_000] / costs[1000], at_most=1.25)

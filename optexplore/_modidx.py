@@ -3500,6 +3500,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'optexplore/worker/hosts/reporting.py'),
                                                    'optexplore.worker.hosts.reporting.Viewed.job_is_small': ( 'worker/hosts/reporting.html#viewed.job_is_small',
                                                                                                               'optexplore/worker/hosts/reporting.py'),
+                                                   'optexplore.worker.hosts.reporting.Viewed.job_used': ( 'worker/hosts/reporting.html#viewed.job_used',
+                                                                                                          'optexplore/worker/hosts/reporting.py'),
                                                    'optexplore.worker.hosts.reporting.Viewed.shown': ( 'worker/hosts/reporting.html#viewed.shown',
                                                                                                        'optexplore/worker/hosts/reporting.py'),
                                                    'optexplore.worker.hosts.reporting._numbers': ( 'worker/hosts/reporting.html#_numbers',

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from browser.lab import wait_for
@@ -75,3 +76,8 @@ def settle(live):
     )
     live.worker.call(Session.script).result()
     return latest
+
+
+def decoded(array):
+    """An array as a plot sends it."""
+    return np.frombuffer(array["f4"], "<f4").reshape(array["shape"])

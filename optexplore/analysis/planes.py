@@ -98,7 +98,7 @@ def balanced_plane(
         groups = [g[(g.norm(dim=1) > 1.5 * lens) == far] for g in groups for far in (False, True)]
     scaled = [group / (length_of(group) or 1.0) for group in groups if len(group)]
     plane = torch.nn.functional.normalize(pca_plane(torch.cat(scaled)))
-    return pca_plane(dots(offsets, plane).double()).to(plane) @ plane
+    return plane if lens else pca_plane(dots(offsets, plane).double()).to(plane) @ plane
 
 # %% ../../nbs/analysis/planes.ipynb #db642811
 BEND = 2.5

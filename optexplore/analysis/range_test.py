@@ -157,7 +157,7 @@ class RangeTest:
                     [rate],
                     [height],
                     marker,
-                    name=name if name == "suggestion" else f"fastai's {name}",
+                    name=name,
                 )
             )
         band = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "line": {"width": 0}}
@@ -168,6 +168,7 @@ class RangeTest:
             heading("Loss", remark="a line for each seed" + " · band: useful rates" * bool(shapes))
         ]
         legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0}
+        legend["title"] = {"text": "Ours, and fastai's four: "}
         return data, layout(
             **axes, shapes=shapes, annotations=title, showlegend=True, legend=legend
         )

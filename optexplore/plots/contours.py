@@ -33,14 +33,16 @@ class Relief:
     def ends(self) -> tuple[float, float]:
         """The lowest and the highest height."""
         bottom, top = self([self.low, self.high]).tolist()
-        return bottom, max(top, bottom + 1e-4)
+        return bottom, top if top > bottom else bottom + 1e-4
 
     def marks(self, count: int = 6) -> list[float]:
         """Round values at about even heights."""
+        if self.high <= self.low:
+            return [self.low]
         edges = 10 ** np.linspace(*self.ends, count + 1) - self.cushion + self.low
         gaps = 0.15 * np.diff(np.log10(edges - self.low + self.cushion))
         starts = (edges[:-1] - self.low + self.cushion) * 10**gaps - self.cushion + self.low
-        starts[0] = self.low
+        starts[0], edges[-1] = self.low, self.high
         return list(dict.fromkeys(map(roundest, starts.tolist(), edges[1:].tolist())))
 
 

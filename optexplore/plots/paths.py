@@ -29,7 +29,7 @@ def with_paths(ground: Drawing, paths: list[Spec]) -> Drawing:
     for path in paths:
         x, y, shade, quiet = path["x"], path["y"], path["line"]["color"], {"showlegend": False}
         halo = {"line": {"color": "white", "width": 5}, "hoverinfo": "skip", "opacity": 0.8}
-        marks.append({"x": x, "y": y, "mode": "lines", **halo, **quiet})
+        marks.insert(0, {"x": x, "y": y, "mode": "lines", **halo, **quiet})
         lines.append({**path, "name": text(path["name"]), "mode": "lines", **quiet})
         seen = np.flatnonzero((left <= x) & (x <= right) & (bottom <= y) & (y <= top))
         if len(seen):
@@ -40,10 +40,10 @@ def with_paths(ground: Drawing, paths: list[Spec]) -> Drawing:
             ends.append(end)
             tags.append(_tag(path["name"] + gone, a, b, shade, end, rank))
             head = {"color": shade, "size": 11, "line": {"color": "white", "width": 2}}
-            lines.append(dots([a], [b], head, hoverinfo="skip", **quiet))
+            marks.append(dots([a], [b], head, hoverinfo="skip", **quiet))
     for a, b in dict.fromkeys((float(path["x"][0]), float(path["y"][0])) for path in paths):
         ring = {"color": "white", "size": 11, "line": {"color": "#222", "width": 2}}
-        lines.append(dots([a], [b], ring, hoverinfo="skip", showlegend=False))
+        marks.append(dots([a], [b], ring, hoverinfo="skip", showlegend=False))
         tags.append(_tag("start", a, b, "#222", ((a - left) / (right - left), 0), 0))
     return [*traces, *marks, *lines], {
         **frame,

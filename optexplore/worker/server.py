@@ -6,6 +6,7 @@
 __all__ = ['REPORT_SECONDS', 'CROWDED_SECONDS', 'TURN_SECONDS', 'Server', 'run_job', 'main']
 
 # %% ../../nbs/worker/server.ipynb #bb3f3d20
+import gc
 import linecache
 import os
 import pickle
@@ -101,6 +102,7 @@ class Server:
         warnings.showwarning = self.note_warning  # type: ignore[assignment]
         self.session = host()
         self.session.warnings = self.warnings
+        gc.freeze()  # or each full collection would spend half a second on torch's own objects
 
     def note_warning(
         self, message: Warning | str, category: type[Warning], file: str, line: int, *_: object

@@ -113,7 +113,17 @@ class Lab:
         return self.page.get_by_text(pattern).locator("visible=true").first
 
     def click(self, label):
-        self.page.get_by_role("button", name=label).locator("visible=true").first.click()
+        found = self.page.get_by_role("button", name=label).locator("visible=true")
+        found.first.click()
+
+    def press(self, label):
+        """Click a dashboard's own button, which has just this name."""
+        board = self.page.locator(".ox-dashboard")
+        board.get_by_role("button", name=label, exact=True).locator("visible=true").first.click()
+
+    def copied(self):
+        """The text in the code box."""
+        return self.page.locator(".ox-code:visible pre").inner_text()
 
     def control(self, label):
         name = self.page.locator(".widget-label", has_text=re.compile(f"^{re.escape(label)}$"))

@@ -15,23 +15,25 @@ def test_results_fill_in_and_a_trial_opens_in_live_training(tmp_path):
         expect(lab.text(re.compile(r"About \d+ seconds"))).to_be_visible()
         lab.click("Cancel")
         lab.page.get_by_label("RMSprop").uncheck()
+        lab.click("More optimizers")
         lab.page.get_by_label("Muon").check()
-        lab.type("steps", "80")
-        lab.type("seeds", "3")
+        lab.type("Steps", "80")
+        lab.type("Seeds", "3")
         lab.click(re.compile("Resume|Start"))
         expect(lab.text(re.compile("wins, with|It is a tie"))).to_be_visible()
         expect(lab.page.locator(".ox-board")).to_contain_text("Muon")
         expect(lab.plot(1).locator(".legend")).to_contain_text("Lion")
 
-        lab.choose("View", "parallel coordinates")
-        expect(lab.plot(1).locator(".scatterlayer .trace")).to_have_count(16)
-        lab.choose("View", "heat map")
+        lab.press("Parallel coordinates")
+        expect(lab.plot(1).locator(".scatterlayer .trace")).to_have_count(17)  # and a key
+        lab.press("Heat map")
         first = wait_for(lambda: lab.heights(1))
         lab.choose("of", "Lion")
+        expect(lab.plot(1).locator(".annotation")).to_contain_text("Lion")
         wait_for(lambda: lab.heights(1) != first)
 
         for label, name in (
-            ("Config", "winner.yaml"),
+            ("Config", "(winner|tied).yaml"),
             ("CSV", "comparison.csv"),
             ("Report", "comparison.html"),
         ):
@@ -46,6 +48,6 @@ def test_results_fill_in_and_a_trial_opens_in_live_training(tmp_path):
         lab.page.mouse.move(box["x"] + 3, box["y"] + 3)
         lab.plot(1).locator(".hovertext").wait_for()
         lab.page.mouse.down(), lab.page.mouse.up()
-        expect(lab.text("Step 80 of 80, finished")).to_be_visible()
-        expect(lab.text("1. Lion")).to_be_visible()
+        expect(lab.text("Step 80 of 80")).to_be_visible()
+        expect(lab.page.locator(".ox-pick:visible", has_text="Lion")).to_be_visible()
         assert lab.errors == []

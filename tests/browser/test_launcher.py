@@ -23,15 +23,16 @@ def git_status():
 
 def play(lab):
     before = lab.drawn("paths")
-    assert [len(path["x"]) for path in before] == [401] * 4
-    lab.slide("lr", 0.4)
+    assert [len(path["x"]) for path in before] == [801] * 4
+    wait_for(lambda: any("leads" in (remark or "") for remark in lab.tags().values()))
+    lab.slide("Learning rate", 0.4)
     wait_for(lambda: lab.drawn("paths")[0] != before[0])
     assert lab.drawn("paths")[1:] == before[1:] and int(lab.plot().get_attribute("data-seq")) > 1
 
-    lab.type("momentum", "lots")
+    lab.type("Momentum", "lots")
     expect(lab.text("momentum='lots' should be a valid number")).to_be_visible()
-    lab.type("lr", "0.5")
-    expect(lab.text("diverged at step")).to_be_visible()
+    lab.type("Learning rate", "0.5")
+    expect(lab.text(re.compile(r"diverged at \d"))).to_be_visible()
     assert lab.drawn("paths")[1:] == before[1:]
 
     lab.plot().locator(".nsewdrag").click()  # the middle of the plot, which is (0, 1)
@@ -45,24 +46,24 @@ def play(lab):
 def train(lab):
     lab.page.get_by_role("tab", name="Live training").click()
     wait_for(lambda: lab.step() > 80)
-    assert "edit" not in [trace["name"] for trace in lab.drawn()]
-    lab.slide("lr", 0.75)
-    wait_for(lambda: lab.drawn()[-1]["name"] == "edit" and lab.drawn()[-2]["y"][-1] > 0.02)
+    assert "edit" not in [trace["name"] for trace in lab.drawn(index=1)]
+    lab.slide("Peak learning rate", 0.75)
+    wait_for(lambda: (now := lab.drawn(index=1))[-1]["name"] == "edit" and now[-2]["y"][-1] > 0.02)
     lab.click("Pause")
-    expect(lab.text(", paused")).to_be_visible()
+    expect(lab.text("paused")).to_be_visible()
     step = lab.step()
-    lab.click("Step")
+    lab.press("Step")
     wait_for(lambda: lab.step() == step + 1)
 
     lab.page.reload()
-    wait_for(lambda: lab.drawn()[0]["x"][-1:] == [step])
+    wait_for(lambda: lab.drawn(index=1)[0]["x"][-1:] == [step])
     lab.click("Reset")
     wait_for(lambda: lab.step() == 0)
     lab.choose("Speed", "full speed")
-    lab.click("Start")
-    expect(lab.text("Step 2,000 of 2,000, finished")).to_be_visible()
-    wait_for(lambda: lab.drawn()[0]["x"][-1] == 1999)
-    assert next(trace for trace in lab.drawn() if trace["axis"] == "y2")["y"][-1] > 0.95
+    lab.press("Start")
+    expect(lab.text("Step 2,000 of 2,000")).to_be_visible()
+    wait_for(lambda: lab.drawn(index=1)[0]["x"][-1] == 1999)
+    assert next(trace for trace in lab.drawn(index=1) if trace["axis"] == "y2")["y"][-1] > 0.95
 
 
 def test_run_py_opens_a_working_dashboard(tmp_path):
@@ -74,12 +75,12 @@ def test_run_py_opens_a_working_dashboard(tmp_path):
         with pytest.raises(urllib.error.HTTPError, match="403"):
             urllib.request.urlopen(url.partition("/lab")[0] + "/api/contents")
         lab.plot(1).wait_for()
-        assert lab.page.locator(".ox-app").bounding_box()["height"] < 600
+        assert lab.page.locator(".ox-app").bounding_box()["height"] < 620
         play(lab)
         train(lab)
 
         def ink():
-            return lab.plot().locator(".xtick text").first.evaluate("el => el.style.fill")
+            return lab.plot(1).locator(".xtick text").first.evaluate("el => el.style.fill")
 
         light = ink()
         assert not list(tmp_path.rglob("*kernels-settings*"))

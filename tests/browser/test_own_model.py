@@ -54,24 +54,24 @@ def test_spike_rewind_fork_compare_and_take_it_away(tmp_path):
             wait_for(lambda: lab.step() > 150)
 
             lab.run_cell(2)  # the sliders must work while this cell runs
-            lab.type("lr", "5")
-            wait_for(lambda: max(lab.drawn()[0]["y"]) > 5)
+            lab.type("Learning rate", "5")
+            wait_for(lambda: max(lab.drawn(index=1)[0]["y"]) > 5)
             lab.command("notebook:interrupt-kernel")
             expect(lab.text("KeyboardInterrupt")).to_be_visible()
             reached = lab.step()
             wait_for(lambda: lab.step() > reached + 50)
 
             lab.slide("Rewind", 0.03)
-            expect(lab.text("a change now makes a branch")).to_be_visible()
-            lab.type("lr", "0.003")
-            expect(lab.text(re.compile(r"2\. AdamW from \d+"))).to_be_visible()
+            expect(lab.text("Fork at")).to_be_visible()
+            lab.type("Learning rate", "0.003")
+            expect(lab.text(re.compile(r"AdamW lr=0.003, from step \d+"))).to_be_visible()
             lab.click("Start")
             wait_for(lambda: lab.step() > reached + 50)
             lab.click("Pause")
-            expect(lab.text(", paused")).to_be_visible()
-            losses = {t["name"]: t["y"] for t in lab.drawn() if t["axis"] == "y"}
-            second = next(name for name in losses if name.startswith("2."))
-            assert max(losses[second]) < 1 < 5 < max(losses["1. AdamW"])
+            expect(lab.text("paused")).to_be_visible()
+            losses = {t["name"]: t["y"] for t in lab.drawn(index=1) if t["axis"] == "y"}
+            second = next(name for name in losses if "from step" in name)
+            assert max(losses[second]) < 1 < 5 < max(losses["AdamW"])
 
             lab.page.locator(".ox-dashboard").get_by_role("button", name="Save", exact=True).click()
             expect(lab.text("Saved as")).to_be_visible()
@@ -83,7 +83,7 @@ def test_spike_rewind_fork_compare_and_take_it_away(tmp_path):
             (old,) = workers(server)
             lab.run_cell(1)
             wait_for(lambda: len(now := workers(server)) == 1 and now != [old])
-            expect(lab.text("Resume the run of")).to_be_visible()
+            expect(lab.text("Earlier runs")).to_be_visible()
             assert lab.errors == []
 
 
@@ -102,7 +102,7 @@ def test_watching_a_loop_in_a_busy_cell(tmp_path, subshells):
         wait_for(lambda: lab.step() > 500 and len(lab.drawn()[0]["y"]) > 400)
         assert lab.page.get_by_text("set commsOverSubshells").count() == (not subshells)
         if subshells:
-            lab.type("lr", "0.5")
+            lab.type("Learning rate", "0.5")
             expect(lab.text("steered to [0.5]")).to_be_visible()
         assert lab.errors == []
 
@@ -117,7 +117,7 @@ net = Net()
 net.layers[2].eval()
 right = {"right": lambda out, y: (out.argmax(1) == y).float().mean()}
 task = ox.Task(net, (x[:500], y[:500]), (x[500:], y[500:]), loss_fn=loss_fn, metrics=right)
-ox.LiveTraining(task, ox.AdamW(lr=0.01), steps=200, pace=None, device="cpu")
+ox.LiveTraining(task, ox.AdamW(lr=0.01), steps=200, pace=None, device="cpu", view="curves")
 """
 
 
@@ -126,9 +126,12 @@ def test_a_loss_with_parts_and_a_warning_from_the_worker(tmp_path):
         lab.run_cell(0)
         expect(lab.text(re.compile("^Step 200 of 200"))).to_be_visible()
         expect(lab.text(re.compile("in eval mode.*layers.2"))).to_be_visible()
-        for label in ("fit", "<b>%{x}", "parts", "val. right"):
+        for label in ("fit", "<b>%{x}", "Its parts", "Validation right"):
             expect(lab.plot().locator("text", has_text=label).first).to_be_visible()
         wait_for(lambda: len(lab.drawn()[0]["y"]) == 200)
+        lab.click("View")
+        lab.choose("Smoothing", "none")
+        wait_for(lambda: not any("smoothed" in trace["name"] for trace in lab.drawn()))
         fit, size = (t["y"] for t in lab.drawn() if t["axis"] == "y2" and len(t["y"]) == 200)
         assert lab.drawn()[0]["y"] == pytest.approx([a + b for a, b in zip(fit, size, strict=True)])
         assert not lab.errors

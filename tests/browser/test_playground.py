@@ -20,23 +20,25 @@ def changes(lab, action, index=0):
 
 
 def racers(lab):
-    assert len(changes(lab, lambda: lab.choose("Add", "lion"))) == 5
-    assert changes(lab, lambda: lab.click("Duplicate"))[-1]["name"] == "Lion 2"
+    assert len(changes(lab, lambda: lab.choose("Add an optimizer", "lion"))) == 5
+    assert changes(lab, lambda: lab.click("Duplicate"))[-1]["name"] == "Lion (2)"
     assert len(changes(lab, lambda: lab.click("Hide"))) == 5
     assert len(changes(lab, lambda: lab.click("Show"))) == 6
     assert len(changes(lab, lambda: lab.click("Remove"))) == 5
     lab.click("RMSprop")
-    lab.control("alpha").wait_for()
-    changes(lab, lambda: lab.type("clip_norm", "0.5"))
+    lab.control("α (smoothing)").wait_for()
+    changes(lab, lambda: lab.type("Gradient clipping", "0.5"))
     lab.text(re.compile("^Schedule$")).click()
-    changes(lab, lambda: lab.choose("schedule", "cosine"))
-    changes(lab, lambda: lab.control("warmup").locator(".noUi-handle").press("PageUp"))
+    changes(lab, lambda: lab.choose("Shape", "cosine"))
+    changes(lab, lambda: lab.control("Warm-up").locator(".noUi-handle").press("PageUp"))
     changes(lab, lambda: lab.click("Tune"))
-    changes(lab, lambda: lab.type("noise", "2"))
-    assert len(changes(lab, lambda: lab.type("steps", "200"))[0]["x"]) == 201
+    lab.click("Steps, noise and start")
+    changes(lab, lambda: lab.type("Gradient noise", "2"))
+    assert len(changes(lab, lambda: lab.type("Steps", "200"))[0]["x"]) == 201
 
 
 def pointer(lab):
+    lab.plot().scroll_into_view_if_needed()
     lab.drag_pixels(lab.point(-0.5, 2.6), lab.point(-1.5, 0))
     wait_for(lambda: all(abs(path["x"][0] + 1.5) < 0.03 for path in lab.drawn("paths")))
     path = lab.drawn("paths")[2]
@@ -52,6 +54,7 @@ def pointer(lab):
 
 def player(lab):
     scrubber = lab.page.get_by_label("Step shown").locator("visible=true")
+    expect(lab.page.get_by_role("button", name="Play")).to_be_visible()
     lab.click("Play")
     wait_for(lambda: 10 < int(scrubber.input_value()) < 200)
     lab.click("Pause")
@@ -69,12 +72,12 @@ def exports(lab, folder):
     colours = {
         colour for _, colour in Image.open(download.value.path()).convert("RGB").getcolors(10**7)
     }
-    assert (0xE6, 0x9F, 0) in colours  # RMSprop's
+    assert (0xE6, 0x9F, 0) in colours  # the second racer's
     lab.click("HTML")
     expect(lab.text("Saved as")).to_be_visible()
     offline = lab.open_file(folder / "race.html")
     assert offline.drawn("paths") == lab.drawn("paths")
-    offline.click("Play")
+    offline.page.get_by_label("Step shown").first.fill("5")
     expect(offline.plot().locator(".ox-readout")).to_be_visible()
     assert offline.errors == [] and offline.hosts <= {None}
     offline.page.close()
@@ -82,23 +85,23 @@ def exports(lab, folder):
 
 def surfaces(lab):
     changes(lab, lambda: lab.choose("Surface", "cliff"))
-    formula = lab.control(r"f\(x, y\) =").locator("input")
+    formula = lab.control("f(x, y) =").locator("input")
     formula.fill("2X^2 + sin(πy")
     formula.press("Enter")
     expect(lab.text("At character 14")).to_be_visible()
     formula.fill("2X^2 + sin(πy)")
     changes(lab, lambda: formula.press("Enter"))
-    assert len(changes(lab, lambda: lab.choose("Preset", "Ill-conditioning"))) == 2
-    changes(lab, lambda: lab.slide("rotation", 0.9))
-    changes(lab, lambda: lab.type("condition", "10"))
-    lab.choose("View", "stability map")
+    assert len(changes(lab, lambda: lab.choose("Presets", "Ill-conditioning"))) == 2
+    changes(lab, lambda: lab.slide("Rotation", 0.9))
+    changes(lab, lambda: lab.type("Condition number", "10"))
+    lab.press("Stability map")
     expect(lab.text("theory's limit")).to_be_visible()
     changes(lab, lambda: lab.plot(1).locator(".nsewdrag").click())
-    assert lab.control("momentum value").locator("input").input_value() != "0"
+    assert lab.control("Momentum value").locator("input").input_value() != "0"
     before = lab.heights(1)
-    lab.choose("up", "weight_decay")
+    lab.choose("Up", "Weight decay")
     wait_for(lambda: lab.heights(1) != before)
-    lab.choose("View", "3-D")
+    lab.press("3-D")
     lab.plot().locator(".gl-container canvas").first.wait_for()
 
 
@@ -120,21 +123,24 @@ def test_the_schedule_designer(tmp_path):
         wait_for(lambda: abs(lab.drawn("paths")[1]["y"][300] - 1e-3) < 5e-5)
         assert lab.drawn("paths", 1)[1] != effect[1]
         changes(lab, lambda: lab.page.mouse.click(*lab.point(700, 2e-3)))
-        assert changes(lab, lambda: lab.choose("Overlay", "transformers.linear"))[2]["y"][0] == 0
-        changes(lab, lambda: lab.type("num_warmup_steps", "200"))
-        changes(lab, lambda: lab.choose("then", "restarts"))
-        lab.choose("part", "1")
-        lab.control("num_warmup_steps").wait_for()
-        changes(lab, lambda: lab.choose("schedule", "one_cycle"))
+        assert (
+            changes(lab, lambda: lab.choose("Overlay a schedule", "transformers.linear"))[2]["y"][0]
+            == 0
+        )
+        changes(lab, lambda: lab.type("Num warmup steps", "200"))
+        changes(lab, lambda: lab.choose("Follow it with another", "restarts"))
+        lab.choose("Part", "1")
+        lab.control("Num warmup steps").wait_for()
+        changes(lab, lambda: lab.choose("Shape", "one_cycle"))
         changes(lab, lambda: lab.click("Remove"))
-        changes(lab, lambda: lab.page.get_by_label("log scale").check() or lab.type("steps", "300"))
-        lab.control("file").locator("input").fill("mine.yaml")
+        changes(lab, lambda: lab.page.get_by_label("Log scale").check() or lab.type("Steps", "300"))
+        lab.control("File").locator("input").fill("mine.yaml")
         assert len(changes(lab, lambda: lab.click("Load"))) == 4
         for label, text in (("Copy as YAML", "name: lion"), ("Copy as code", "ox.Lion(lr=0.001")):
             lab.click(label)
             expect(lab.text(text)).to_be_visible()
         lab.click("Close")
         lab.click("Send to live training")
-        expect(lab.text("Step 300 of 300, finished")).to_be_visible()
-        expect(lab.text("1. Lion")).to_be_visible()
+        expect(lab.text("Step 300 of 300")).to_be_visible()
+        expect(lab.page.locator(".ox-pick:visible", has_text="Lion")).to_be_visible()
         assert lab.errors == []

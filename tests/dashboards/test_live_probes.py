@@ -13,11 +13,11 @@ def test_probes_never_change_the_training(dashboard):
     config = ox.SGD(lr=0.05, momentum=0.5)
     live = dashboard(awkward_task(), config, steps=600, device="cpu", pace=150, start=False)
     live.view.share.value = 0.8
-    live.view.side_menu.value = "landscape"
+    live.view.tabs.value = "landscape"
     live.start()
-    wait_for(lambda: live.report and live.report.side and live.report.side.paths)
-    live.view.side_menu.value = "sharpness"
-    wait_for(lambda: live.report.side.traces and len(live.report.side.traces[1]["y"]) > 2)
+    wait_for(lambda: live.report and live.report.side and live.report.side.frame)
+    live.view.tabs.value = "sharpness"
+    wait_for(lambda: len(live.report.side.traces) == 2 and len(live.report.side.traces[1]["y"]) > 2)
     assert live.report.side.traces[1]["y"][0] == (2 + 2 * 0.5) / 0.05
     assert "full-batch" in live.view.caption.value
     live.find_rate()

@@ -23,7 +23,8 @@ def test_the_defaults_pass_95_percent_and_equal_the_copied_code(dashboard):
     live.timeline.value = 1900
     live.panel.controls["lr"].box.value = "0.03"
     live.start()
-    assert [label for label, *_ in settle(live).branches] == ["1. AdamW", "2. AdamW from 1,900"]
+    settle(live)
+    assert live.branches == ["AdamW", "AdamW lr=0.03, from step 1,900"]
     assert live.panel.config.lr == 0.03
     exec(live.worker.call(Session.script).result(), scope := {})
     assert torch.equal(weights(scope["run"].model), weights(live.model))
@@ -47,29 +48,12 @@ def test_divergence_offers_a_way_back_and_optimizers_switch(dashboard):
     settle(live)
     live.set(lr=1e4)
     live.start()
-    assert settle(live).status == "diverged" and "diverged" in live.problem.value
+    assert settle(live).status == "diverged" and "climbed from" in live.problem.value
     live.offer.click()
     assert 80 < settle(live).step < 100 and live.panel.config.lr == 0.1 and not live.problem.value
     live.optimizer_menu.value = "lion"
     live.step()
     assert settle(live).side and live.run.config.name == "lion" and "beta2" in live.panel.controls
-
-
-def test_a_killed_worker_is_reported_and_resumes_from_its_autosave(dashboard, tmp_path):
-    live = dashboard("spirals", steps=50, autosave=tmp_path)
-    settle(live)
-    live.fork(20)
-    live.pause()
-    settle(live)
-    live.worker.process.kill()
-    wait_for(lambda: "Restart" in live.offer.description)
-    assert "SIGKILL" in live.problem.value
-    live.offer.click()
-    assert (settle(live).step, len(live.report.branches), live.problem.value) == (20, 2, "")
-    later = dashboard("spirals", start=False, autosave=tmp_path)
-    assert later.offer.description.startswith("Resume")
-    later.offer.click()
-    assert settle(later).step == 20
 
 
 def test_errors_in_the_model_and_unsendable_tasks(dashboard):

@@ -72,7 +72,7 @@ def test_the_designer_draws_every_schedule_and_its_code_gives_it_back():
         assert not designer.problem.value and designer.config.schedule.name == name
         exec(designer.code(), scope := {})
         drawn = np.frombuffer(designer.rates.frame["paths"][0]["y"]["f4"], "<f4")
-        np.testing.assert_allclose(drawn, scope["config"].rates(100, 100, 50), rtol=1e-6)
+        np.testing.assert_allclose(drawn, scope["config"].rates(100, **scope["clock"]), rtol=1e-6)
 
 
 def test_the_designer_loads_a_nemo_file_and_edits_lists():

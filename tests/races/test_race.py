@@ -46,7 +46,7 @@ def test_divergence_is_nan_and_the_others_go_on():
     assert list(race.table.status) == ["diverged", "diverged", "finished"]
     lost = race.diverged_at[1]
     assert np.isfinite(race.paths[1][:lost]).all() and np.isnan(race.paths[1][lost:]).all()
-    assert race.plot().data[3].name == "SGD 2 (diverged)"
+    assert race.plot().data[-1].name.endswith(" (diverged)")
 
 
 def test_noise_is_seeded_and_shared():

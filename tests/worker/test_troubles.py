@@ -26,7 +26,7 @@ def test_an_error_in_drawing_leaves_the_training_running(dashboard):
 def test_an_error_in_the_tasks_own_picture_leaves_the_curves(dashboard):
     task = ox.task("spirals")
     task.picture = lambda model: {}["<no such key>"]
-    live = dashboard(task, steps=60, device="cpu")
+    live = dashboard(task, steps=60, device="cpu", view="predictions")
     assert settle(live).status == "finished" and len(live.report.traces[0]["y"]) == 60
     assert "KeyError" in live.view.caption.value and "<no" not in live.view.caption.value
     assert live.ask("report").result().step == 60  # a command's name was released, and still works

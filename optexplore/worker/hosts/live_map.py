@@ -51,9 +51,9 @@ def is_cheap(run: Run) -> bool:
 
 def mapped_step(run: Run) -> int:
     """Where a path ends. Weights on their way to infinity would leave room for nothing else."""
-    if run.status != "diverged":
-        return run.step
-    return calm_step(run)
+    losses = run.timeline.history.columns["loss"].values
+    exploded = losses and abs(losses[-1]) > 1e6 * (1 + abs(losses[0]))
+    return calm_step(run) if exploded or run.status == "diverged" else run.step
 
 
 def calm_step(run: Run) -> int:
@@ -244,7 +244,7 @@ def _catch_up(chart: Chart, branches: list[Branch]) -> None:
         track = chart.tracks.setdefault(
             each, {s: at for s, at in inherited.items() if s <= each.origin}
         )
-        if each.run.step not in track and each.run.status != "diverged":
+        if each.run.step not in track and mapped_step(each.run) == each.run.step:
             track[each.run.step] = chart.plane.place(trails.stop_at(each.run.model).weights)
         if len(track) > 400:
             chart.tracks[each] = dict(sorted(track.items())[::-2])
@@ -263,7 +263,8 @@ def _paths(live: LiveLandscape, chart: Chart) -> list[Spec]:
             (x, y), loss = _along(track, steps).T, loss_at(each.run, high)
             remark = (
                 "then diverged"
-                if each.run.status == "diverged" and end == last
+                if end == last
+                and (each.run.status == "diverged" or mapped_step(each.run) < each.run.step)
                 else f"{loss:.2g}"
                 if loss
                 else ""

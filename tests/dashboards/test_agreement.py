@@ -1,0 +1,251 @@
+"""The screen, the code and the exports say the same, and what they say is so."""
+
+import copy
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from browser.lab import wait_for
+from helpers import decoded, one_weight, refuses, settle
+from tasks import X, Y
+from torch import nn
+
+import optexplore as ox
+from optexplore.worker.hosts.training import Session
+
+
+def session_of(task, config, **options):
+    return Session(ox.task(task), config, {"device": "cpu", **options}, None)
+
+
+def measured(session):
+    while job := session.next_job():
+        list(job)
+        session.job = None
+    return session.report()
+
+
+def test_a_suggested_rate_is_the_rate_that_trains_and_goes_with_its_optimizer():
+    session = session_of("spirals", ox.AdamW(lr=3e-3, schedule=ox.Cosine(warmup=5)), steps=25)
+    session.advance(18, bool)
+    session.find_rate(None)
+    session.look(None, 1, "sharpness")  # leaving its view does not lose it
+    report = measured(session)
+    assert report.rate_title == "Peak learning rate" and report.rate < report.settings.lr / 2
+    session.set({"lr": report.suggested_setting})
+    session.single_step()
+    assert session.run.history.lr.iloc[-1] == pytest.approx(report.suggestion, rel=0.01)
+    session.fork(None, ox.SGD())
+    assert session.report().suggestion is None
+    session.select(0)
+    assert session.report().suggestion == report.suggestion
+    session.set({"beta1": 0.5})
+    assert session.report().suggestion is None
+    session.reset()
+    assert session.report().suggestion is None
+
+
+def test_a_score_is_of_the_step_that_it_names():
+    session = session_of("spirals", ox.Adam(lr=0.01), eval_every=25)
+    session.advance(70, bool)
+    session.fork(40)
+    report = session.report()
+    truths = [f"{each.run.evaluate()['accuracy']:.1%}" for each in session.branches]
+    assert [row.result for row in report.branches] == truths
+    assert report.numbers["accuracy at step 40"] == truths[1]
+    session.rewind(30)
+    then = f"{session.run.fork(25).evaluate()['accuracy']:.1%}"
+    assert session.report().numbers["accuracy at step 25"] == then
+
+
+def test_sharpness_is_named_for_what_it_is():
+    for config, preconditioned in ((ox.Adam(), True), (ox.SGD(), False)):
+        session = session_of("spirals", config)
+        session.advance(5, bool)
+        session.look(None, 1, "sharpness")
+        side = measured(session).side
+        assert ("preconditioner" in side.caption) == preconditioned
+        truth = ox.sharpness(session.run, samples=512, preconditioned=preconditioned).values[0]
+        assert side.traces[0]["y"][-1] == pytest.approx(truth, rel=0.01)
+
+
+def test_a_script_says_when_a_module_cannot_be_made_again(capsys):
+    task = ox.Task(nn.Linear(4, 2), (X, Y))
+    script = ox.Run(task, steps=3, device="cpu").advance().to_script()
+    assert "passed as a module" in script
+    filled = script.replace('raise NotImplementedError("Return your ox.Task here.")', "return mine")
+    for mine in (task, ox.Task(nn.Linear(4, 2), (X, Y))):
+        exec(filled, {"mine": mine})
+        assert ("another run" in capsys.readouterr().out) == (mine is not task)
+
+
+def test_the_watch_panel_follows_the_optimizer_and_tells_of_a_nan():
+    weight = one_weight()
+    opt = ox.SGD(lr=1.0, schedule=ox.Linear()).build([weight], total_steps=5)
+    panel = ox.watch(opt)
+    opt.backward_step(weight.sum())
+    opt.set(lr=0.4)
+    rate = panel.panel.controls["lr"]
+    wait_for(lambda: rate.box.value == "0.4" and rate.remark.text.startswith("now 0.3,"))
+    assert rate.input.description == "Peak learning rate"
+    panel.set(clip_norm=0.5)
+    opt.backward_step(weight.sum())
+    assert weight.item() == pytest.approx(-1 - 0.3 * 0.5)
+    opt.backward_step(weight.sum() * torch.nan)
+    wait_for(lambda: "The loss was nan at step 2" in panel.problem.text)
+    exec(panel.code(), scope := {})
+    assert scope["changes"] == {1: {"lr": 0.4, "clip_norm": 0.5}}
+    panel.close()
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_watching_lightnings_wrapper(ours):
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(1))
+
+        def on_train_start(self):
+            self.panel = ox.watch(self.optimizers())
+
+        def training_step(self, batch, index):
+            if index == 1:
+                self.panel.set(lr=0.5)
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return ox.SGD(lr=1).build(self) if ours else torch.optim.SGD(self.parameters(), lr=1)
+
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", barebones=True)
+    trainer.fit(module := Module(), torch.utils.data.DataLoader(range(4)))
+    columns, _ = module.panel.meter.read()
+    assert columns["lr"][1].tolist() == [1, 1, 0.5, 0.5]
+    assert columns["loss"][1].tolist() == [0, -1, -2, -2.5]
+    module.panel.close()
+
+
+def test_the_arena_goes_by_the_request_that_made_its_results(tmp_path):
+    arena = ox.Arena(
+        "spirals", [ox.SGD(), ox.SGD(nesterov=True, momentum=0.5)], trials=3, steps=10, seeds=2
+    )
+    try:
+        wait_for(lambda: arena.report and arena.report.comparison and arena.result.done)
+        code = arena.code()
+        arena.panel.controls["steps"].box.value = "99999"
+        arena.save_html(tmp_path / "page.html")
+        page = (tmp_path / "page.html").read_text("utf-8")
+        assert (
+            arena.code() == code
+            and "steps=10," in page
+            and "99999" not in page.partition("<script")[0]
+        )
+        assert "other settings" in arena.notice.text and "SGD 2: momentum=0.5" in arena.board.value
+        assert "_" not in "".join(arena.board.value.split("<thead>")[1].split("</thead>")[:1])
+        title = arena.result.plot("heat map", "SGD 1").layout.annotations[0].text
+        assert "SGD 1" in title
+
+        arena.panel.controls["steps"].box.value = "400"
+        arena.start()
+        wait_for(lambda: arena.report.request.options["steps"] == 400)
+        arena.cancel()
+        wait_for(lambda: "no verdict" in arena.notice.text)
+        with refuses("not finished"):
+            arena.save_config(tmp_path / "winner.yaml")
+    finally:
+        arena.close()
+
+
+def test_a_cancelled_landscape_keeps_its_own_name_and_spectrum_waits_for_the_grid():
+    run = ox.Run("spirals", "adam", 40, device="cpu").advance()
+    explorer = ox.LandscapeExplorer([run, run.fork(10, lr=0.01).advance()], size=25, exact=True)
+    try:
+        explorer.measure_spectrum()
+        wait_for(lambda: explorer.report and explorer.report.spectrum)
+        assert explorer.report.landscape.evaluated == 25**2 and not explorer.map.notice
+        assert [path["name"] for path in explorer.map.frame["paths"]] == [
+            "Adam lr=0.001",
+            "Adam lr=0.01",
+        ]
+        code = explorer.code()
+        explorer.plane_menu.value = "hessian"
+        explorer.cancel()
+        wait_for(lambda: explorer.map.notice.startswith("Cancelled"))
+        assert "PCA" in explorer.stats.value and explorer.code() == code
+        explorer.offer.click()
+        wait_for(lambda: "Hessian eigenvectors" in explorer.stats.value)
+    finally:
+        explorer.close()
+
+
+class Trained:
+    def begin(self, config, **options):
+        self.run = ox.Run("digits-mlp", config, **options).advance()
+
+
+def test_the_designer_trains_what_it_draws():
+    designer = ox.ScheduleDesigner(
+        ox.schedule("torch.ExponentialLR", gamma=0.5, unit="epoch"), steps=100
+    )
+    designer.training, send = Trained(), designer.children[1].children[0]
+    send.click()
+    drawn = decoded(designer.rates.frame["paths"][0]["y"])
+    np.testing.assert_allclose(designer.training.run.history.lr, drawn, rtol=1e-6)
+    designer.plan_panel.controls["steps_per_epoch"].box.value = "7"
+    send.click()
+    assert "epochs of 7 steps" in designer.problem.text
+
+
+def test_the_designer_gives_back_what_it_lent_and_saves(tmp_path):
+    noam = ox.AdamW(
+        lr=2.0,
+        schedule=ox.schedule("nemo.NoamAnnealing", d_model=256, warmup_steps=100, max_steps=300),
+    )
+    ox.save_config(noam, tmp_path / "noam.yaml")
+    designer = ox.ScheduleDesigner(["cosine"])
+    first = copy.copy(designer.config)
+    designer.then("linear"), designer.remove()
+    assert designer.config == first
+    designer.load(tmp_path / "noam.yaml")
+    designer.add("linear")
+    assert designer.plan.steps == 300 and designer.config.lr == pytest.approx(
+        noam.rates(300).max(), rel=0.05
+    )
+    designer.save(tmp_path / "mine.yaml")
+    assert ox.load_config(tmp_path / "mine.yaml") == designer.config
+    designer.show(designer.configs, chosen=1), designer.remove()
+    assert designer.plan.steps == 1000
+    designer.undo.click()
+    assert designer.plan.steps == 300 and designer.configs[1] == noam
+
+
+@pytest.mark.parametrize("surface", ox.surfaces())
+def test_tune_never_ends_higher_and_says_what_it_changed(surface):
+    playground = ox.Playground(surface, [ox.Lion(lr=0.03), ox.Adam(lr=0.1), ox.SGD(lr=1e-5)])
+    before = playground.race
+    playground.tune()
+    for index, name in enumerate(before.names):
+        assert not playground.race.losses[index][-1] > before.losses[index][-1]
+        assert (name in playground.saved.text) == (
+            playground.racers[index] != before.configs[index]
+        )
+
+
+def test_an_open_code_box_and_the_page_follow_the_screen(tmp_path):
+    playground = ox.Playground()
+    playground.follow_code(playground.code)
+    playground.view_menu.value = "stability map"
+    playground.panel.controls["lr"].box.value = "0.00123"
+    assert "lr=0.00123" in playground.code_box.code and playground.code_box.copies == 1
+    playground.save_html(tmp_path / "race.html")
+    assert "Final loss at each setting" in (tmp_path / "race.html").read_text("utf-8")
+
+
+def test_the_sliders_show_the_settings_at_the_cursor(dashboard):
+    live = dashboard("spirals", ox.Adam(lr=0.01), steps=20)
+    settle(live)
+    live.set(lr=0.5), live.step(), live.step()
+    settle(live)
+    live.timeline.value = 10
+    wait_for(lambda: live.panel.config.lr == 0.01)
+    assert "Step 10 of 40" in live.stats.value and live.stats.state == "rewound"

@@ -1,0 +1,151 @@
+"""Nothing is lost: not to a killed worker, a reset, a throwaway run or a typed formula."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from browser.lab import wait_for
+from helpers import DATA, settle, weights
+from tasks import X, Y
+from torch import nn
+
+import optexplore as ox
+from optexplore.worker.hosts import autosave
+from optexplore.worker.hosts.training import Session
+
+
+def state_of(live):
+    """Every branch's name, history and weights."""
+    state = {}
+    for index, name in enumerate(live.branches):
+        live.select(index)
+        run = live.run
+        state[name] = run.history.fillna(0).values.tolist(), weights(run.model).tolist(), run.edits
+    return state
+
+
+def kill_and_restart(live):
+    live.worker.process.kill()
+    wait_for(lambda: live.offer.description == "Restart")
+    assert "SIGKILL" in live.problem.value and live.stats.state == "stopped"
+    live.offer.click()
+    assert live.branches
+    return wait_for(lambda: live.notice.text.startswith("Restored") and live.notice.text)
+
+
+@pytest.mark.parametrize("saves", [True, False])
+def test_every_branch_and_edit_survives_two_kills(dashboard, tmp_path, saves):
+    live = dashboard(
+        "spirals", steps=50, autosave=saves and tmp_path, autosave_every=999, device="cpu"
+    )
+    settle(live)
+    live.fork(20), live.set(lr=0.02), live.step(), live.set(beta1=0.5), live.step()
+    live.fork(0, "sgd"), live.set(momentum=0.8)
+    before = state_of(live)
+    for _ in range(2):
+        said = kill_and_restart(live)
+        assert "3 branches: AdamW up to step 50; AdamW lr=0.02, from step 20 up to step 22" in said
+    assert state_of(live) == before and not live.problem.value
+
+
+def test_reset_can_be_undone_even_after_more_training(dashboard):
+    live = dashboard("spirals", steps=30, device="cpu")
+    settle(live)
+    live.fork(10, "lion"), live.step()
+    before = state_of(live)
+    live.reset(), live.step()
+    assert live.branches == ["AdamW"] and live.offer.description == "Undo"
+    live.offer.click()
+    assert state_of(live) == before
+
+
+def own_task(width=2, data=X):
+    return ox.Task(
+        lambda: nn.Sequential(nn.Linear(4, width), nn.Linear(width, 2)), (data, Y), name="mine"
+    )
+
+
+def leave(root, task, steps):
+    session = Session(
+        task, ox.Adam(), {"steps": steps, "device": "cpu"}, autosave.Autosave(task, root)
+    )
+    session.play(True)
+    session.work(bool)
+    return session.autosave.folder
+
+
+def test_earlier_runs_are_all_offered_or_accounted_for(dashboard, tmp_path):
+    real = leave(tmp_path, own_task(), 90)
+    throwaways = [leave(tmp_path, own_task(), 2) for _ in range(12)]
+    leave(tmp_path, own_task(width=3), 5), leave(tmp_path, own_task(data=X + 1), 5)
+    for folder in (real, *throwaways):
+        os.utime(folder, (0, 0))
+    live = dashboard(own_task(), start=False, autosave=tmp_path, device="cpu")
+    offered = dict(wait_for(lambda: live.earlier_menu.options)[::-1])
+    assert real in offered.values() and sum(folder.exists() for folder in throwaways) == 4
+    assert "1 trained with another model; 1 trained on other data" in wait_for(
+        lambda: live.earlier_note.text
+    )
+    live.earlier_menu.value = real
+    live.resume_button.click()
+    assert live.run.step == 90
+
+
+def resumed(folder, task):
+    session = Session(task, ox.Adam(), {"device": "cpu"}, None)
+    return session, session.resume(folder, [])[0]
+
+
+def test_a_replay_that_differs_says_so_and_damaged_weights_are_replayed(tmp_path):
+    task = ox.Task(nn.Linear(4, 2), (X, Y))
+    folder = leave(tmp_path, task, 20)
+    whole = ox.Run.load(folder / "branch-001.oxrun", task, device="cpu")
+    (folder / "branch-001.oxrun").write_bytes(b"half a file")
+    session, said = resumed(folder, task)
+    assert "is damaged" in said and "not the run" not in said
+    assert torch.equal(weights(session.run.model), weights(whole.model))
+    assert "is not the run that it was" in resumed(folder, ox.Task(nn.Linear(4, 2), (X, Y)))[1]
+
+
+def test_a_diverged_branch_comes_back_diverged(tmp_path):
+    task = ox.task("spirals")
+    session = Session(task, ox.SGD(lr=1e4), {}, autosave.Autosave(task, tmp_path, weights=False))
+    session.play(True)
+    session.work(bool)
+    assert resumed(session.autosave.folder, task)[0].run.diverged_at == session.run.diverged_at > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*bit for bit", "ignore:The data of")
+def test_saved_folders_of_every_version_open(tmp_path):
+    task, saved = ox.task("digits-mlp"), DATA / "saved"
+    session, _ = resumed(saved / "autosave-v1", task)
+    assert session.names() == ["Adam", "SGD lr=0.05, from step 5"]
+    assert [branch.run.step for branch in session.branches] == [12, 9]
+
+    old = ox.Run(task, "adam", steps=9, device="cpu").advance()  # weights, and no journal
+    old.save(tmp_path / "branch-001.oxrun")
+    old.fork(4, lr=0.1).advance().save(tmp_path / "branch-003.oxrun")
+    assert resumed(tmp_path, task)[0].names() == ["Adam", "Adam lr=0.1, from step 4"]
+
+    newer = shutil.copytree(saved / "autosave-v1", tmp_path / "newer") / "branches.json"
+    newer.write_text(newer.read_text().replace('"version": 1', '"version": 99'))
+    with pytest.raises(ox.OptexploreError, match="newer optexplore"):
+        resumed(newer.parent, task)
+
+
+def test_a_formula_keeps_what_was_set_by_hand_and_is_framed():
+    playground = ox.Playground()
+    playground.panel.controls["lr"].box.value = "0.05"
+    playground.move_start(2, 1)
+    playground.formula.value = "x*log(x) + y^2"
+    assert not playground.problem.value and None not in playground.race.reached_at
+    assert playground.racers[0].lr == 0.05 and playground.lineup.course.start == (2, 1)
+    assert playground.race.paths[0][-1] == pytest.approx([1 / torch.e, 0], abs=1e-6)
+    playground.formula.value = "(x - 50)^2 + (y + 20)^2"
+    assert playground.lineup.course.start == (2, 1) and playground.race.reached_at[0]
+    playground.window_panel.controls["right"].box.value = "90"
+    assert playground.view.map.figure["layout"]["xaxis"]["range"][1] == 90
+    playground.set_surface("beale")
+    playground.undo.click()
+    assert playground.racers[0].lr == 0.05 and playground.lineup.surface.x_range[1] == 90
