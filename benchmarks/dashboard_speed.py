@@ -1,7 +1,7 @@
 """Training under a dashboard in real JupyterLab, against the same `Run` with no dashboard.
 
-The landscape is off. The kernel takes the two in turns. Chromium draws on the same machine, so with few cores it competes
-with the training.
+The landscape is off. The kernel takes the two in turns. Chromium draws on the same machine, so with
+few cores it competes with the training.
 """
 
 import json

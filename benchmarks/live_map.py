@@ -1,7 +1,7 @@
-"""How often the live landscape is redrawn in real JupyterLab, and whether its cost grows with the run.
+"""How often the live landscape is redrawn in real JupyterLab, and whether its cost grows.
 
-The browser notes each time that it draws a map of a later step, at the default pace and share: first
-for one branch, and then for a spiked one and a fork of it.
+The browser notes each time that it draws a map of another step, at the default pace and share:
+first for one branch, and then for a spiked one and a fork of it.
 """
 
 import sys
@@ -22,21 +22,24 @@ WATCH = """seconds => new Promise(done => {
     const [times, plot] = [[], document.querySelector(".ox-plot")];
     let last = null;
     const timer = setInterval(() => {
-        const step = document.querySelector(".ox-caption").textContent.match(/through step (\\S+)/)[1];
+        const caption = document.querySelector(".ox-caption").textContent;
+        const step = caption.match(/through step (\\S+)/)[1];
         const ground = String(plot.firstChild.data[0].z[0]);
         if (last?.step !== step && last?.ground !== ground) {
             times.push(performance.now() / 1000);
             last = { step, ground };
         }
     }, 50);
-    setTimeout(() => (clearInterval(timer), done([...times, performance.now() / 1000])), 1000 * seconds);
+    setTimeout(() => {
+        clearInterval(timer);
+        done([...times, performance.now() / 1000]);
+    }, 1000 * seconds);
 })"""
 
 
 def gaps(lab: Lab, what: str) -> None:
     first, seconds = lab.step(), np.diff(lab.page.evaluate(WATCH, 20))
     print(f"{what}: median gap {np.median(seconds):.2f} s, {(lab.step() - first) / 20:.0f} steps/s")
-    print("  gaps:", seconds.round(1))
     report(f"{what}, longest gap between maps in seconds", seconds.max(), at_most=2)
 
 

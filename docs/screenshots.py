@@ -28,9 +28,8 @@ def take(lab: Lab, name: str, what: str = ".ox-app") -> None:
 
 
 def film(lab: Lab, frames: list[Image.Image], seconds: float) -> None:
-    end = time.monotonic() + seconds
+    end, box = time.monotonic() + seconds, lab.page.locator(".ox-dashboard:visible").bounding_box()
     while (started := time.monotonic()) < end:
-        box = lab.page.locator(".ox-dashboard:visible").bounding_box()
         frames.append(Image.open(io.BytesIO(lab.page.screenshot(clip=box))).convert("RGB"))
         lab.page.wait_for_timeout(1000 * max(0, started + 0.4 - time.monotonic()))
 

@@ -248,7 +248,9 @@ def _draw(board: LandscapeExplorer, report: ExplorerReport) -> None:
     data = "training" if look.cut.data == "train" else "validation"
     numbers = {f"{data} {land.metric}, on the plane of": PLANES[land.kind]}
     numbers |= {} if land.step is None else {"through": f"step {land.step:,}"}
-    numbers |= {} if land.explained is None else {"of the path is in it": f"{land.explained:.0%}"}
+    numbers |= (
+        {} if land.explained is None else {"share of the path in it": f"{land.explained:.0%}"}
+    )
     board.stats.say(
         numbers | ({"top Hessian eigenvalue": f"{spectrum.largest:.3g}"} if spectrum else {})
     )

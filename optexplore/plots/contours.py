@@ -83,7 +83,11 @@ def shading(scale: Relief, name: str) -> Spec:
     labels = list(map(written, marks))
     if scale.capped:
         marks[-1], labels[-1] = scale.high, f"≥ {written(float(f'{scale.high:.2g}'))}"
-    return {"colorscale": SHADES, "colorbar": key(name, scale(marks).tolist(), labels)}
+    bottom, top = scale.ends
+    inside = scale(marks).clip(
+        bottom + (top - bottom) / 500, top - (top - bottom) / 500
+    )  # or plotly drops it
+    return {"colorscale": SHADES, "colorbar": key(name, inside.tolist(), labels)}
 
 
 def contour(

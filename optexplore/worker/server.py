@@ -51,7 +51,7 @@ class Server:
     def __init__(self, inbox: "queue.Queue[bytes]", sink: IO[bytes]) -> None:
         self.inbox, self.sink = inbox, sink
         self.session: Host | None = None
-        self.report_due = self.job_resumed = 0.0
+        self.report_due = self.reported = self.job_resumed = 0.0
         self.warnings, self.heard = list[str](), set[str]()
 
     def serve(self) -> None:
@@ -120,7 +120,7 @@ class Server:
             started = time.monotonic()
             with self.answering(0):
                 self.send(0, True, self.session.report())
-            now = time.monotonic()
+            now = self.reported = time.monotonic()
             least = CROWDED_SECONDS if self.session.needs_every_core() else REPORT_SECONDS
             self.report_due = now + max(least, min(2.0, 32 * (now - started)))
 
@@ -128,27 +128,13 @@ class Server:
         pipe.write(self.sink, number.to_bytes(8) + dumps((succeeded, value)))
 
 # %% ../../nbs/worker/server.ipynb #2fad8fa3
-@contextmanager
-def _on_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    if count != before:
-        torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        if count != before:
-            torch.set_num_threads(before)
-
-
 def run_job(server: Server, host: Host, job: Iterator[object]) -> None:
-    threads = torch.get_num_threads()
-
     def give_way(pieces: int = 0) -> None:
         host.ticks += pieces
         if time.monotonic() - server.job_resumed < TURN_SECONDS:
             return
         host.job_used(time.monotonic() - server.job_resumed)
-        with listening(bool), torch.enable_grad(), _on_threads(threads):
+        with listening(bool), torch.enable_grad():
             while not server.inbox.empty() or (host.job is job and host.job_must_wait()):
                 server.turn()
             if time.monotonic() > server.report_due:
@@ -159,7 +145,7 @@ def run_job(server: Server, host: Host, job: Iterator[object]) -> None:
 
     server.job_resumed = time.monotonic()
     try:
-        with listening(give_way), _on_threads(1 if host.job_is_small() else threads):
+        with listening(give_way):
             for _ in job:
                 give_way()
     except Cancelled:
@@ -168,7 +154,7 @@ def run_job(server: Server, host: Host, job: Iterator[object]) -> None:
         host.problem = explain(error)
     host.job_used(time.monotonic() - server.job_resumed)
     host.job = None
-    if not host.running:
+    if not host.running or time.monotonic() > server.reported + 0.5:
         server.report()
 
 

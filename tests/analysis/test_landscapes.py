@@ -43,7 +43,8 @@ def test_interpolation_is_close_and_says_how_close(trained, directions):
     error = abs(np.log(land.loss) - truth).max() / np.ptp(truth)
     assert error < 0.015 and error / 3 < land.error < 0.01 and land.evaluated < 33**2 / 2
     for ground, *paths in (land.plot().data, land.plot(surface=True).data):
-        assert np.ptp(ground.z - np.log10(land.loss)) < 1e-9 and len(paths) == (directions == "pca")
+        assert np.ptp(ground.z - np.log10(land.loss)) < 1e-9
+        assert len({path.name for path in paths if path.name}) == (directions == "pca")
         assert np.array_equal(ground.customdata, land.loss) and np.array_equal(ground.x, land.x)
 
 
@@ -167,6 +168,11 @@ def test_a_trail_keeps_its_ends_within_its_room(last, room):
         {"directions": "up"},
         {"batchnorm": "no"},
         {"data": "test"},
+        {"window": [(1, 0), (0, 1)]},
+        {"window": 3},
+        {"basis": [(1, 2), (2, 4)]},
+        {"lens": 0},
+        {"most_points": 3},
         {"metric": "f1"},
     ],
 )

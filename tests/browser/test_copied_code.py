@@ -220,7 +220,7 @@ panel = ox.watch(opt)
 
 
 def test_watching_a_loop(tmp_path):
-    steps = "for step in range(250):\n    opt.backward_step(weight.square().sum())\n    time.sleep(0.03)"
+    steps = "for _ in range(250): opt.backward_step(weight.square().sum()), time.sleep(0.03)"
     with notebook(tmp_path, f"{LOOP}display(panel)\n{steps}") as lab:
         lab.run_cell(0)
         wait_for(lambda: lab.step() > 20)

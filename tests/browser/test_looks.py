@@ -12,19 +12,23 @@ pytestmark = pytest.mark.browser
 
 FAULTS = """board => {
     const [faults, frame] = [[], board.getBoundingClientRect()];
-    const seen = [...board.querySelectorAll("*")].filter(el => el.checkVisibility?.() && !el.closest("svg"));
-    for (const el of seen.filter(el => el.matches("button, .widget-label, .widget-html-content, .ox-side, .ox-picker"))) {
-        const cut = el.scrollWidth > el.clientWidth + 2 || el.scrollHeight > el.clientHeight + 4;
+    const seen = what => [...board.querySelectorAll(what)].filter(el => el.checkVisibility());
+    for (const el of seen("button, .widget-label, .widget-html-content, .ox-side, .ox-picker")) {
+        const spills = el.scrollWidth > el.clientWidth + 2 || el.scrollHeight > el.clientHeight + 4;
+        const cut = spills && getComputedStyle(el).overflow !== "visible";
         const outside = el.getBoundingClientRect().right > frame.right + 1;
-        if (el.clientWidth > 1 && (outside || (cut && getComputedStyle(el).overflow !== "visible"))) faults.push(el.textContent);
-    }
-    for (const plot of seen.filter(el => el.matches(".ox-plot"))) {
-        const { _fullLayout: layout, _fullData: data } = plot.firstChild;
-        for (const name of Object.keys(layout).filter(key => /^[xy]axis\\d*$/.test(key) && layout[key].visible)) {
-            const ticks = plot.querySelectorAll(`.${name.replace("axis", "")}tick`).length;
-            if (ticks < 2) faults.push(`${plot.ariaLabel}: ${name} has ${ticks} ticks`);
+        if (el.clientWidth > 1 && !el.closest(".modebar") && (outside || cut)) {
+            faults.push(el.textContent);
         }
-        if (data.some(t => t.type === "contour") && !plot.querySelector(".colorbar")) faults.push("no colour bar");
+    }
+    for (const plot of seen(".ox-plot")) {
+        const { _fullLayout: layout, _fullData: data } = plot.firstChild;
+        for (const name of Object.keys(layout).filter(key => /^[xy]axis\\d*$/.test(key))) {
+            const ticks = plot.querySelectorAll(`.${name.replace("axis", "")}tick`).length;
+            if (layout[name].visible && ticks < 2) faults.push(`${plot.ariaLabel}: ${name}`);
+        }
+        const isMap = data.some(trace => trace.type === "contour");
+        if (isMap && !plot.querySelector(".colorbar")) faults.push("no colour bar");
     }
     return faults;
 }"""

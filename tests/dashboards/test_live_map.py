@@ -76,7 +76,7 @@ def test_a_spike_and_a_fork_share_one_map_that_the_script_repeats(session):
 
 def test_a_diverged_branch_is_mapped_up_to_its_spike(session):
     session.advance(80, bool)
-    session.fork(None, ox.SGD(lr=1e5))
+    session.fork(None, ox.SGD(lr=1e12))
     session.advance(200, bool)
     picture = mapped(session)
     assert picture.frame["paths"][-1]["remark"] == "then diverged"

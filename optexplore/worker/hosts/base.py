@@ -59,10 +59,6 @@ class Host:
     def job_must_wait(self) -> bool:
         return False
 
-    def job_is_small(self) -> bool:
-        """Whether the job's operations are too small to share between threads."""
-        return False
-
     def needs_every_core(self) -> bool:
         return False
 

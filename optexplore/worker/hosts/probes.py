@@ -17,6 +17,7 @@ from ...optim.contrast import settings_of
 from ...optim.core import preconditioners
 from ...plots.curves import curve, stacked
 from ...plots.style import INK
+from ...runs.run import Run
 from .branches import Branch, settings_at
 from .report import Picture, awaited
 
@@ -31,7 +32,8 @@ class Allowance:
 
     def spend(self, seconds: float) -> None:
         started = time.monotonic() - seconds
-        self.free_at = max(self.free_at, started) + seconds / self.share
+        owed = min(max(0.0, self.free_at - started), 1.0)  # what was taken from idle time lapses
+        self.free_at = started + owed + seconds / self.share
 
     @property
     def overdrawn(self) -> bool:

@@ -44,14 +44,11 @@ class Viewed(TimeSharing):
         self.cursor: int | None = None
         self.tests: dict[Branch, LiveRangeTest] = {}
 
-    def job_is_small(self) -> bool:
-        return self.cheap and not self.testing
-
     def job_used(self, seconds: float) -> None:
         """A cheap map is not held up while the user waits for a branch's first."""
         chart = self.map.chart
         is_first = self.probe is self.map and not (chart and next(iter(chart.ends)) is self.branch)
-        if not (is_first and self.job_is_small()):
+        if not (is_first and self.cheap and not self.testing):
             super().job_used(seconds)
 
     @property

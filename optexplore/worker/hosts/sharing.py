@@ -106,7 +106,8 @@ class TimeSharing(Keeping):
             self.allowance.spend(seconds)
 
     def job_must_wait(self) -> bool:
-        return self.running and self.allowance.overdrawn
+        spare = isinstance(self.probe, LiveLandscape) and self.idle_for()
+        return self.running and self.allowance.overdrawn and not spare
 
     def idle_for(self) -> float | None:
         """Seconds until there is work to do, or None while paused."""
