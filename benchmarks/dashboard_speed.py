@@ -23,7 +23,7 @@ live
 """
 MEASURE = """
 rates = {"live": [], "headless": []}
-for _ in range(5):
+for _ in range(8):
     first, started = run.step, time.perf_counter()
     run.advance(progress=False, until=lambda: time.perf_counter() > started + 8)
     rates["headless"].append((run.step - first) / (time.perf_counter() - started))
@@ -47,7 +47,7 @@ def measure(task: str, scratch: Path) -> None:
         lab.step()
         lab.run_cell(1)
         result = scratch / "rates.json"
-        wait_for(lambda: result.exists() and result.stat().st_size, 200)
+        wait_for(lambda: result.exists() and result.stat().st_size, 300)
         frames = int(lab.plot().get_attribute("data-seq"))
     rates = json.loads(result.read_text())
     print(

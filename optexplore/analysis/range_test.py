@@ -168,7 +168,7 @@ class RangeTest:
             heading("Loss", remark="a line for each seed" + " · band: useful rates" * bool(shapes))
         ]
         legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0}
-        legend["title"] = {"text": "Ours, and fastai's four: "}
+        legend["title"] = {"text": "fastai's picks, and ours", "side": "top", "font": {"size": 11}}
         return data, layout(
             **axes, shapes=shapes, annotations=title, showlegend=True, legend=legend
         )

@@ -56,7 +56,7 @@ def stacked(panels: list[tuple[str, str, float]]) -> Spec:
 
     What follows " · " in a title is a remark.
     """
-    gap = 0.065 if len(panels) < 4 else 0.055
+    gap = 0.085 if len(panels) < 4 else 0.075
     room = (1 - gap * (len(panels) - 1)) / sum(height for _, _, height in panels)
     top, axes, titles = 1.0, {}, []
     for index, (title, kind, height) in enumerate(panels):

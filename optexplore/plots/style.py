@@ -92,12 +92,13 @@ def heading(words: str, height: float = 1.0, remark: str = "") -> Spec:
     """An annotation that names a panel, from above its left corner."""
     place = {"xref": "paper", "yref": "paper", "x": 0, "y": height, "borderpad": 2}
     anchors = {"xanchor": "left", "yanchor": "bottom", "showarrow": False}
-    return {"text": f"<b>{text(words)}</b>   {text(remark)}".strip(), **place, **anchors}
+    aside = f'  <span style="font-size:11px">{text(remark)}</span>' * bool(remark)
+    return {"text": f"<b>{text(words)}</b>{aside}", "xshift": -40, "yshift": 3, **place, **anchors}
 
 
 def layout(**options: Any) -> Spec:
     """The layout that all our figures start from."""
-    margin = {"l": 48, "r": 14, "t": 24, "b": 36}
+    margin = {"l": 48, "r": 14, "t": 26, "b": 36}
     return {"margin": margin, "showlegend": False, "hovermode": "closest", **options}
 
 

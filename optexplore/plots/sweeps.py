@@ -120,5 +120,5 @@ def parallel(shares: Floats, ranks: Values, rulers: list[Ruler], each: Spec) -> 
     ]
     names = [text(name) for name, _ in rulers]
     xaxis = axis(tickvals=columns.tolist(), ticktext=names, range=[-0.3, len(rulers) - 0.7])
-    yaxis, margin = axis(visible=False, range=[-0.12, 1.12]), {"l": 10, "r": 10, "t": 24, "b": 40}
+    yaxis, margin = axis(visible=False, range=[-0.12, 1.12]), {"l": 44, "r": 10, "t": 26, "b": 40}
     return traces, layout(xaxis=xaxis, yaxis=yaxis, annotations=notes, margin=margin)

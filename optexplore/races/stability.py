@@ -82,7 +82,7 @@ class StabilityMap:
         traces = heat(scale, self.loss, *axes, "final loss")
         if self.margin is not None:
             level = {"start": 1, "end": 1, "coloring": "none"}
-            line = {"color": "#E69F00", "width": 2.5}
+            line = {"color": "#222222", "width": 2}
             theory: Spec = {"type": "contour", "z": self.margin, "contours": level, "line": line}
             theory |= {"autocontour": False, "name": "theory's limit", "hoverinfo": "skip"}
             theory |= {"showscale": False, "showlegend": False}
@@ -95,7 +95,7 @@ class StabilityMap:
                     here[:1], here[1:], ring, hoverinfo="skip", name="this config", showlegend=False
                 )
             )
-        remark = "red: diverged" + ("" if self.margin is None else " · orange: theory's limit")
+        remark = "red: diverged" + ("" if self.margin is None else " · black: theory's limit")
         title = [heading(type(self.config).__name__, remark=remark)]
         across, up = (grid_axis(self.config.knobs[name].title, ticks) for name, ticks in axes)
         return traces, layout(xaxis=across, yaxis=up, annotations=title)

@@ -27,6 +27,10 @@ FAULTS = """board => {
             const ticks = plot.querySelectorAll(`.${name.replace("axis", "")}tick`).length;
             if (layout[name].visible && ticks < 2) faults.push(`${plot.ariaLabel}: ${name}`);
         }
+        for (const words of plot.querySelectorAll(".annotation-text")) {
+            const [box, edge] = [words.getBoundingClientRect(), plot.getBoundingClientRect()];
+            if (box.right > edge.right || box.left < edge.left) faults.push(words.textContent);
+        }
         const isMap = data.some(trace => trace.type === "contour");
         if (isMap && !plot.querySelector(".colorbar")) faults.push("no colour bar");
     }

@@ -11,14 +11,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.ndimage import median_filter
 
 from ...analysis.nonfinite import account_of
 from ...analysis.trails import Trail
 from ...optim.base import OptimizerConfig
-from ...optim.contrast import setting_text
+from ...optim.contrast import setting_text, told_apart
 from ...optim.options import OptimizerOptions
 from ...plots.curves import smooth
-from ...plots.style import Spec, numbered
+from ...plots.style import Spec
 from ...plots.training import middle_column, part_traces, training_traces
 from ...runs.run import Run
 from ...runs.timeline import marks_of
@@ -60,7 +61,7 @@ def names_of(branches: Sequence[Branch], short: bool = False) -> list[str]:
         else f"{tag}, from step {each.origin:,}"
         for tag, each in zip(tags, branches, strict=True)
     ]
-    return numbered(names)
+    return told_apart(names)
 
 # %% ../../../nbs/worker/hosts/branches.ipynb #1cb31860
 def score_at(branch: Branch, step: int, resting: bool) -> tuple[str, float, int] | None:
@@ -137,7 +138,10 @@ def before_the_spike(history: Sequence[float], first: float | None = None) -> in
     if not len(losses):
         return 0
     usual = np.minimum.accumulate(smooth(losses, 21))
-    steady = np.flatnonzero(losses <= usual + abs(usual) + 0.02 * abs(first or losses[0]))
+    lately = median_filter(losses, 9, mode="nearest", origin=4)  # a wrecked model can be lucky once
+    steady = np.flatnonzero(
+        np.maximum(losses, lately) <= usual + abs(usual) + 0.02 * abs(first or losses[0])
+    )
     return max(0, int(steady[-1]) - 10) if len(steady) else 0
 
 

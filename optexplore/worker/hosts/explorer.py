@@ -13,8 +13,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...analysis.curvature import Spectrum, spectrum
-from ...analysis.landscape import Landscape, Plane, looks_of, probe_among
+from ...analysis.landscape import looks_of, probe_among
 from ...analysis.probe import Data
+from ...analysis.slices import Landscape, Plane
 from ...analysis.subjects import Earlier, Source, Trained
 from ...analysis.trails import Trail, follow
 from ...plots.style import Window

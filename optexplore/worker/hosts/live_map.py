@@ -17,9 +17,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ...aliases import Floats
 from ...analysis import following, trails
-from ...analysis.landscape import Landscape, Plane
 from ...analysis.probe import Probe, uncompiled
+from ...analysis.slices import Landscape, Plane
 from ...analysis.subjects import Earlier
+from ...errors import OptexploreError
 from ...optim.code import call
 from ...plots.contours import framed
 from ...plots.landscapes import map_traces, solid
@@ -39,7 +40,10 @@ Track = dict[int, list[float]]  # places on the plane, by step
 # %% ../../../nbs/worker/hosts/live_map.ipynb #f42ac1ab
 def is_cheap(run: Run) -> bool:
     """Whether a landscape of this run can keep up with it."""
-    if sum(map(torch.numel, run.model.parameters())) > CHEAP_WEIGHTS or run.task.train.limit:
+    if (
+        not 2 <= sum(map(torch.numel, run.model.parameters())) <= CHEAP_WEIGHTS
+        or run.task.train.limit
+    ):
         return False
     probe = Probe(run, 2)
     batch = probe.batches[0]
@@ -191,7 +195,12 @@ class LiveLandscape:
 
     def measure(self) -> Iterator[object]:
         self.asked, self.due = self._request(), time.monotonic() + SECONDS
-        chart = survey(self.branches, self.active, self.cursor, self.chart)
+        try:
+            chart = survey(self.branches, self.active, self.cursor, self.chart)
+        except OptexploreError as error:
+            if error.field == "directions":  # the paths lie on one line: the last map will do
+                return
+            raise
         for land in chart.fill():
             chart.land = land
             self.chart = self.chart or chart  # the first map is shown while it is still coarse
@@ -201,7 +210,7 @@ class LiveLandscape:
     def picture(self) -> Picture:
         if (chart := self.chart) is None:
             return awaited(
-                "The loss landscape and each branch's path appear here after a few steps."
+                "The loss landscape and each branch's path appear here once it has turned a little."
             )
         _catch_up(chart, self.branches)
         paths, land = _paths(self, chart), chart.land

@@ -17,7 +17,6 @@ from ...optim.contrast import settings_of
 from ...optim.core import preconditioners
 from ...plots.curves import curve, stacked
 from ...plots.style import INK
-from ...runs.run import Run
 from .branches import Branch, settings_at
 from .report import Picture, awaited
 

@@ -95,7 +95,7 @@ def _side_picture(session: Viewed) -> Picture | None:
     if view not in LAYER_VIEWS:
         return None
     if traces := layer_traces(run.timeline.history.arrays(layers=True), view):
-        return Picture(traces, stacked([(f"{LAYER_VIEWS[view]} · of each layer", "log", 1)]))
+        return Picture(traces, stacked([(LAYER_VIEWS[view], "log", 1)]))
     return awaited(f"Each layer's numbers appear from step {run.setup.eval_every:,}.")
 
 
