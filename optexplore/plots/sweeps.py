@@ -110,9 +110,9 @@ def parallel(shares: Floats, ranks: Values, rulers: list[Ruler], each: Spec) -> 
         trace = dots(columns, shares[i], {"size": 5}, mode="lines+markers", line=line)
         about = {"customdata": [each["ids"][i]] * len(rulers), "hovertext": each["words"][i]}
         traces.append({**trace, **about, "hoverinfo": "text"})
-    bar = {"color": ranks[:1], "cmin": 0, "cmax": max(1, ranks.max())}
+    bar = {"color": [ranks.min()] * len(rulers), "cmin": 0, "cmax": max(1, ranks.max())}
     bar |= {"colorscale": [[i / 2, shade] for i, shade in enumerate(scale)]}
-    traces.append(dots([None], [None], bar | {"colorbar": _ranked(ranks, each)}, hoverinfo="skip"))
+    traces[-1]["marker"] |= bar | {"colorbar": _ranked(ranks, each)}
     notes = [heading(each["name"], remark="a line for each trial")] + [
         {"x": column, "y": height, "text": label, "showarrow": False}
         for column, (_, labels) in enumerate(rulers)

@@ -92,6 +92,7 @@ class Race:
         lines = self.lines()
         for line, lost in zip(lines, self.diverged_at, strict=True):
             line["name"] += "" if lost is None else " (diverged)"
+        lines.sort(key=lambda line: line["name"].endswith(" (diverged)"))  # short, so on top
         if surface:
             return to_figure(
                 *solid(*self.surface.grid(window, 70), lines, ("x", "y", "loss"), False)

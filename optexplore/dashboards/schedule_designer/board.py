@@ -153,18 +153,7 @@ class ScheduleDesigner(Dashboard):
     def load(self, path: PathLike) -> None:
         """Overlay the config in a YAML or JSON file: one of ours, or a NeMo training file."""
         with self.problem.catching():
-            config = load_config(path)
-            plan = self.plan.replace(
-                steps=max(2, config.schedule.stated_length() or self.plan.steps)
-            )
-            loans = self._loans.with_file(len(self.configs), self.plan.steps, plan.steps)
-            _go(
-                self,
-                [*self.configs, _as_config(config, plan)],
-                plan,
-                len(self.configs),
-                loans=loans,
-            )
+            _overlay(self, load_config(path))
 
     def save(self, path: PathLike) -> None:
         """Write the chosen config as YAML, or as JSON if the name says so."""
@@ -172,17 +161,27 @@ class ScheduleDesigner(Dashboard):
 
     def code(self) -> str:
         """Every curve as Python, with the chosen one as `config`."""
-        names = _names(self.configs)
-        rows = [f"    {name!r}: {to_code(c)}," for name, c in zip(names, self.configs, strict=True)]
-        clock = f"dict(total_steps={self.plan.steps}, steps_per_epoch={self.plan.steps_per_epoch})"
-        lines = [
-            "curves = {",
-            *rows,
-            "}",
-            f"config = curves[{names[self.chosen]!r}]",
-            f"clock = {clock}",
-        ]
-        return "\n".join([preamble(self.configs), *lines, "# opt = config.build(model, **clock)"])
+        return _code(self)
+
+# %% ../../../nbs/dashboards/schedule_designer/board.ipynb #08c7ec7a
+def _overlay(board: ScheduleDesigner, config: OptimizerConfig) -> None:
+    plan = board.plan.replace(steps=max(2, config.schedule.stated_length() or board.plan.steps))
+    loans = board._loans.with_file(len(board.configs), board.plan.steps, plan.steps)
+    _go(board, [*board.configs, _as_config(config, plan)], plan, len(board.configs), loans=loans)
+
+
+def _code(board: ScheduleDesigner) -> str:
+    names, plan = _names(board.configs), board.plan
+    rows = [f"    {name!r}: {to_code(c)}," for name, c in zip(names, board.configs, strict=True)]
+    clock = f"dict(total_steps={plan.steps}, steps_per_epoch={plan.steps_per_epoch})"
+    lines = [
+        "curves = {",
+        *rows,
+        "}",
+        f"config = curves[{names[board.chosen]!r}]",
+        f"clock = {clock}",
+    ]
+    return "\n".join([preamble(board.configs), *lines, "# opt = config.build(model, **clock)"])
 
 # %% ../../../nbs/dashboards/schedule_designer/board.ipynb #4f3df630
 def _go(

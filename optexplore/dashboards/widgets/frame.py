@@ -91,6 +91,7 @@ class Dashboard(Closing, widgets.VBox):
         return button("Copy as code", tooltip, lambda: self.follow_code(self.code))
 
     def image_button(self) -> Widget:
+        """A button that downloads the plots as one picture."""
         return button("Image", "Download the plots as they stand", self.companion.download_image)
 
     def save_button(
