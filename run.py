@@ -94,7 +94,7 @@ def commands(name: str, flags: "list[str]", settings: "dict[str, str]") -> "list
         "export": [["ruff", "format"], ["nbdev-clean"], ["nbdev-export"]],
         "docs": [["python", "docs/build_site.py"]],
         "doctor": [["optexplore", "doctor"]],
-        "gpu": [["pytest", "-m", "gpu"], ["python", "benchmarks/run_speed.py", "--device=cuda"]],
+        "gpu": [["pytest", "-m", "gpu"], ["python", "benchmarks/gpu.py"]],
     }.get(name, [])
 
 

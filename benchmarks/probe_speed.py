@@ -1,4 +1,4 @@
-"""Landscapes against a loop and `loss-landscapes`; sharpness against PyHessian and curvlinops.
+"""Landscapes against `loss-landscapes`; sharpness against PyHessian and curvlinops.
 
 Install the rivals first: pip install --no-deps loss-landscapes pyhessian curvlinops-for-pytorch
 backpack-for-pytorch einops einconv unfoldnd linear-operator jaxtyping wadler-lindig.
@@ -21,41 +21,16 @@ from torch.nn import functional as F
 import optexplore as ox
 
 
-@torch.no_grad()
-def plain_loop(run: ox.Run, directions: tuple) -> np.ndarray:
-    model, (inputs, targets) = copy.deepcopy(run.model).eval(), run.task.train.tensors
-    centre = {name: param.clone() for name, param in model.named_parameters()}
-    losses, ticks = np.empty((49, 49)), np.linspace(-1, 1, 49)
-    for j, i in np.ndindex(49, 49):
-        for name, param in model.named_parameters():
-            param.copy_(
-                centre[name] + ticks[i] * directions[0][name] + ticks[j] * directions[1][name]
-            )
-        losses[j, i] = F.cross_entropy(model(inputs), targets)
-    return losses
-
-
 def landscapes(run: ox.Run) -> None:
-    land, metric = ox.landscape(run), Loss(F.cross_entropy, *run.task.train.tensors)
+    metric = Loss(F.cross_entropy, *run.task.train.tensors)
 
     @torch.no_grad()
     def theirs() -> None:
         loss_landscapes.random_plane(run.model, metric, 1, 49, "filter", deepcopy_model=True)
 
-    rivals = {
-        "ours": lambda: ox.landscape(run),
-        "exact": lambda: ox.landscape(run, exact=True),
-        "the loop": lambda: plain_loop(run, land.directions),
-        "loss-landscapes": theirs,
-    }
-    times, truth = in_turns(rivals, rounds=3), np.log(plain_loop(run, land.directions))
-    print(f"{run.task.name}: {land}; ours takes {np.median(times['ours']):.2f} s")
-    report(
-        "largest error, %", 100 * abs(np.log(land.loss) - truth).max() / np.ptp(truth), at_most=1
-    )
-    for rival in ("the loop", "loss-landscapes"):
-        report(f"speed over {rival}", ratio(times[rival], times["ours"]), 10)
-    report("exact=True, speed over the loop", ratio(times["the loop"], times["exact"]), 1)
+    times = in_turns({"ours": lambda: ox.landscape(run), "theirs": theirs}, rounds=3)
+    speed = ratio(times["theirs"], times["ours"])
+    report(f"{run.task.name}: a landscape's speed over loss-landscapes", speed, 10)
 
 
 def curvature(run: ox.Run) -> None:

@@ -1,20 +1,26 @@
 import os
+import sys
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import optexplore as ox
 
-settings.register_profile(
-    "quick",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=40,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("quick")
+
+def pytest_configure(config):
+    if config.option.markexpr == "gpu":
+        return
+    from hypothesis import HealthCheck, settings
+
+    quick = {"derandomize": True, "database": None, "deadline": None, "max_examples": 40}
+    settings.register_profile("quick", **quick, suppress_health_check=list(HealthCheck))
+    settings.load_profile("quick")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` opens no other test, since a machine with a card may lack what those import."""
+    if config.option.markexpr == "gpu":
+        return collection_path.name not in ("tests", "devices", "test_gpu.py")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -34,7 +40,8 @@ def pytest_itemcollected(item):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    has_card = torch.cuda.device_count() or "devices.pretend_card" in sys.modules
+    if item.get_closest_marker("gpu") and not has_card:
         pytest.skip("no CUDA card")
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from ..aliases import Floats
+from ..aliases import Device, Floats
 from .hessians import Hessian
 from .lanczos import quadrature, top_eigenpairs
 from .probe import Data, Probe
@@ -72,7 +72,9 @@ class Sharpness:
 
 def random_rows(probe: Probe, rows: int, seed: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(whole("seed", seed, 0, 2**32 - 1))
-    return torch.randn(rows, len(probe.weights), generator=generator).to(probe.weights)
+    return torch.randn(rows, len(probe.weights), generator=generator, device="cpu").to(
+        probe.weights
+    )
 
 
 def sharpness(
@@ -85,6 +87,7 @@ def sharpness(
     data: Data = "train",
     most_products: int = 300,
     seed: int = 0,
+    device: Device | None = None,
 ) -> Sharpness:
     """The `k` largest eigenvalues of the loss's Hessian, to about 0.01%.
 
@@ -100,8 +103,10 @@ def sharpness(
         An earlier result for the same model, whose directions make a good first guess.
     most_products
         Give up, with `converged` false, after this many multiplications by the Hessian.
+    device
+        Where to compute: by default a Run's own device, or for a Task the best that there is.
     """
-    probe = Probe(source, samples, data)
+    probe = Probe(source, samples, data, device)
     starts = random_rows(probe, whole("k", k, 1, min(100, len(probe.weights))), seed)
     for row, guess in zip(starts, start.vectors if start else (), strict=False):
         shapes = {name: part.shape for name, part in guess.items()}
@@ -162,14 +167,20 @@ class Spectrum:
 
 
 def spectrum(
-    source: Source, samples: int = 2048, *, probes: int = 8, data: Data = "train", seed: int = 0
+    source: Source,
+    samples: int = 2048,
+    *,
+    probes: int = 8,
+    data: Data = "train",
+    seed: int = 0,
+    device: Device | None = None,
 ) -> Spectrum:
     """The Hessian's largest and most negative eigenvalues, trace and spectral density.
 
     Each of the `probes` random vectors costs 40 multiplications; the trace's error falls as the
-    square root of their number.
+    square root of their number. `device` is as for `sharpness`.
     """
-    probe, count = Probe(source, samples, data), whole("probes", probes, 2, 1000)
+    probe, count = Probe(source, samples, data, device), whole("probes", probes, 2, 1000)
     with probe.isolated(), counting("Hessian", "products"):
         hessian = Hessian(probe)
         top = top_eigenpairs(hessian, random_rows(probe, 1, seed))

@@ -6,7 +6,8 @@
 __all__ = ['Hessian', 'Differences']
 
 # %% ../../nbs/analysis/hessians.ipynb #a11cfa60
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -27,6 +28,16 @@ def _hand_written(loss: torch.Tensor) -> str | None:
     """The name of a function in the loss's graph that is not torch's own."""
     classes = (getattr(node, "_forward_cls", None) for node in graph_of(loss))
     return next((c.__name__ for c in classes if c and c.__name__ != "BackwardHookFunction"), None)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """`torch.backends.cudnn.flags` would also reset the switches that it is not given."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 class Hessian:
@@ -66,7 +77,7 @@ class Hessian:
         recurrent = any(isinstance(module, nn.RNNBase) for module in probe.model.modules())
         if index == 0:
             reseed(0, probe.device)
-        with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=not recurrent):
+        with sdpa_kernel(SDPBackend.MATH), _without_cudnn() if recurrent else nullcontext():
             return probe.score(probe.batches[index]).loss
 
     def _gradient(self, loss: torch.Tensor) -> Sequence[torch.Tensor | None]:
@@ -100,7 +111,8 @@ class Differences:
             both = learnable(self.model).double()
             self.params = [param for param in both.parameters() if param.requires_grad]
             self.batches = map_tensors(_as_double, probe.batches, objects=True)
-            vector = torch.randn(len(self.centre), generator=torch.Generator().manual_seed(0))
+            generator = torch.Generator().manual_seed(0)
+            vector = torch.randn(len(self.centre), generator=generator, device="cpu")
             for self.step in (1e-8, 1e-2):
                 near, far = (self._product(vector.to(self.centre), self.step * k) for k in (1, 2))
                 settled = length_of(near - far) <= 1e-3 * length_of(near)

@@ -51,7 +51,9 @@ def top_eigenpairs(
     k, size = starts.shape
     room = min(size + 1, max(3 * k + 3, min(60 + 4 * k, BASIS_BYTES // starts[0].nbytes)))
     basis, small = starts.new_empty(room, size), np.zeros((room, room))
-    basis[:k] = torch.linalg.qr(starts.T).Q.T if k > 1 else starts / length_of(starts)
+    for row, start in enumerate(starts):
+        rest = _orthogonalize(start, basis[:row])[0] if row else start
+        basis[row] = rest / length_of(rest)
     done, count, products, noise = 0, k, 0, 100 * torch.finfo(starts.dtype).eps
     while True:
         rest, coordinates = _orthogonalize(multiply(basis[done]), basis[:count])

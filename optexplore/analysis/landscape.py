@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..aliases import Floats
+from ..aliases import Device, Floats
 from .planes import Directions
 from .probe import Data, Probe
 from .slices import Landscape, Plane
@@ -40,10 +40,14 @@ def sources_of(source: Source | Sequence[Trained]) -> tuple[Source, list[Trained
 
 
 def probe_among(
-    source: Source, others: Sequence[Trained], samples: int | None, data: Data
+    source: Source,
+    others: Sequence[Trained],
+    samples: int | None,
+    data: Data,
+    device: Device | None = None,
 ) -> Probe:
     """A probe of `source`, if the `others` can be drawn in its space."""
-    probe = Probe(source, samples, data)
+    probe = Probe(source, samples, data, device)
     for trainer in filter(None, map(trainer_of, others)):
         probe.check_same_model(trainer.model)
     return probe
@@ -113,6 +117,7 @@ def landscape(
     basis: Sequence[Sequence[float]] | None = None,
     lens: float | None = None,
     progress: bool = True,
+    device: Device | None = None,
 ) -> Landscape:
     """The loss on a `size` x `size` grid of a plane through a model's weights.
 
@@ -145,6 +150,8 @@ def landscape(
         Whether running statistics are "kept" from the centre or "recomputed" at each point.
     path
         Also replay the run and place its path on the plane. "pca" always does.
+    device
+        Where to compute: by default a Run's own device, or for a Task the best that there is.
     """
     size, seed = whole("size", size, 2, MAX_SIZE), whole("seed", seed, 0, 2**32 - 1)
     ranges, mix = _window(span, centre, window), None if basis is None else _square("basis", basis)
@@ -162,7 +169,8 @@ def landscape(
     if (walked or at is not None) and runs[0].task.train.limit:
         raise OptexploreError(f"This run's path cannot be replayed: {runs[0].task.train.limit}.")
     step = whole("at", runs[0].step if at is None else at, 0, runs[0].step) if runs else None
-    probe = probe_among(first if step is None else Earlier(runs[0], step), runs[1:], samples, data)
+    subject = first if step is None else Earlier(runs[0], step)
+    probe = probe_among(subject, runs[1:], samples, data, device)
     with counting("Replaying the path", "stops", progress):
         trails = [follow(run, {}, 1 / len(runs)) for run in runs if walked]
     with counting("Landscape", "points", progress):

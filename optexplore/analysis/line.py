@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from ..aliases import Floats
+from ..aliases import Device, Floats
 from .probe import Data, Probe
 from .subjects import Source, task_and_model
 from ..errors import one_of, whole
@@ -50,14 +50,17 @@ def line(
     *,
     data: Data = "train",
     batchnorm: Literal["interpolated", "kept", "recomputed"] = "interpolated",
+    device: Device | None = None,
 ) -> Line:
     """The loss on `a`'s data along the straight line to `b`. For a checkpoint, use `run.fork(at)`.
 
-    `batchnorm` is "interpolated", "kept" from `a`, or "recomputed" at each point.
+    `batchnorm` is "interpolated", "kept" from `a`, or "recomputed" at each point. `device` is
+    as for `landscape`.
     """
     one_of("batchnorm", batchnorm, ("interpolated", "kept", "recomputed"))
     t = np.linspace(0, 1, whole("points", points, 2, 10_000))
-    probe, (_, other, _) = Probe(a, samples, data), task_and_model(b)
+    probe = Probe(a, samples, data, device)
+    _, other, _ = task_and_model(b, probe.device)
     probe.check_same_model(other)
     theirs = tensors_of(other)
     named = probe.whole.named_parameters()

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..aliases import Batch
+from ..aliases import Batch, Device
 from .subjects import Source, task_and_model
 from ..errors import OptexploreError, one_of, whole
 from ..problems import task as tasks
@@ -45,8 +45,14 @@ def uncompiled() -> AbstractContextManager[object]:
 class Probe:
     """The loss of a model's copy on a fixed sample. Without `samples`, it takes what is quick."""
 
-    def __init__(self, source: Source, samples: int | None = 2048, data: Data = "train") -> None:
-        self.task, self.model, self.frozen = task_and_model(source)
+    def __init__(
+        self,
+        source: Source,
+        samples: int | None = 2048,
+        data: Data = "train",
+        device: Device | None = None,
+    ) -> None:
+        self.task, self.model, self.frozen = task_and_model(source, device)
         measuring_mode(self.model, self.task.valid_mode)
         self.whole = learnable(self.model)
         self.params = {n: p for n, p in self.whole.named_parameters() if p.requires_grad}
@@ -165,13 +171,15 @@ def _sample(probe: Probe, feed: Feed, samples: int) -> tuple[Feed, int]:
         chosen, count = replace(source, stream=parts), sum(map(batch_size_of, parts))
     elif source.sampler is not None:
         parts = list(itertools.islice(source.one_pass(), 4096))
-        order = torch.randperm(len(parts), generator=generator)[: -(-samples // size)]
+        order = torch.randperm(len(parts), generator=generator, device="cpu")[: -(-samples // size)]
         parts = [parts[index] for index in order.sort().values]
         count = size * len(parts) if source.batched_by == "dataset" else sum(map(len, parts))
         chosen = replace(source, sampler=parts)
     else:
         assert source.size is not None
-        rows = torch.randperm(source.size, generator=generator)[:samples].sort().values
+        rows = (
+            torch.randperm(source.size, generator=generator, device="cpu")[:samples].sort().values
+        )
         if len(rows) > size:
             trial = (*rows[: 2 * size].split(size), rows[: 2 * size])
             size *= _enlargement(probe, [feed.move(source.take(part)) for part in trial])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..aliases import Floats, Numbers
+from ..aliases import Device, Floats, Numbers
 from .probe import Probe, example_cost, uncompiled
 from .subjects import Source, task_and_model, trainer_of
 from ..errors import OptexploreError, brief, one_of, whole
@@ -246,22 +246,24 @@ def lr_find(
     accumulate: int | None = None,
     precision: Precision | None = None,
     progress: bool = True,
+    device: Device | None = None,
 ) -> RangeTest:
     """Run the range test on a copy of a model, from `lowest` to `highest` in `steps` steps.
 
     `config`, `accumulate` and `precision` are by default the run's own, with its live changes, or
     plain AdamW. Schedules are left out, and groups keep their ratios. The loss is measured on
     `samples` examples. The defaults are 3 seeds, 100 steps from 1e-7, and 256 examples; or for a
-    large model on a CPU, 1 seed, 30 steps from 1e-6, and 16 examples.
+    large model on a CPU, 1 seed, 30 steps from 1e-6, and 16 examples. `device` is as for
+    `landscape`.
     """
     trainer = trainer_of(source)
     edits = trainer.opt.edits if trainer and config is None else []
     config = registry.optimizer(config or (trainer.opt.config if trainer else "adamw"))
-    setup = trainer.setup if trainer else Setup(seed=0, planned_steps=1)
+    setup = replace(trainer.setup, compile=False) if trainer else Setup(seed=0, planned_steps=1)
     if accumulate is not None:
         setup = replace(setup, accumulate=whole("accumulate", accumulate, 1, MAX_ACCUMULATE))
     setup = replace(setup, precision=one_of("precision", precision or setup.precision, PRECISIONS))
-    task, model, _ = task_and_model(source)
+    task, model, _ = task_and_model(source, device)
     slow = _is_slow(task, model, setup.accumulate)
     usual = (1, 30, 1e-6, 16) if slow else (3, 100, 1e-7, 256)
     given = zip((seeds, steps, lowest, samples), usual, strict=True)
@@ -271,7 +273,8 @@ def lr_find(
     if not (numeric and 0 < lowest < highest < 1e30):
         ends = f"lowest={brief(lowest)} and highest={brief(highest)}"
         raise OptexploreError(f"{ends} should be rising rates, above 0 and below 1e30.", "lowest")
-    rates, probe = np.geomspace(lowest, highest, length), Probe(source, whole("samples", size, 1))
+    rates = np.geomspace(lowest, highest, length)
+    probe = Probe(source, whole("samples", size, 1), device=device)
     if "lr" not in config.hyperparameters() or not config.knobs["lr"].live:
         reason = f"{type(config).__name__} has no rate that can change during a run."
         return RangeTest(None, None, reason, rates, np.full((1, len(rates)), np.nan), {})

@@ -183,9 +183,7 @@ class Plane:
         slow = self.probe.cost * self.probe.samples > POINT_FLOPS / 2
         most = most or (FEW_POINTS if slow else math.inf)
         estimates = refine(lambda j, i: self.value(x[i], y[j]), len(x), exact, self.seed, most)
-        directions = tuple(
-            map(self.probe.unflatten, torch.as_tensor(self.basis).to(self.axes) @ self.axes)
-        )
+        directions = tuple(map(self.probe.unflatten, self.axes.new_tensor(self.basis) @ self.axes))
         about = self.metric, directions, self.paths, self.explained, self.probe.samples, self.kind
         while True:
             with self.probe.isolated():  # not held across a yield, while the caller's code runs
@@ -194,7 +192,7 @@ class Plane:
                 return
             yield Landscape(x, y, estimate.values, estimate.evaluated, estimate.error, *about)
 
-
+# %% ../../nbs/analysis/slices.ipynb #ca5db52a
 def _true_values(probe: Probe, trails: Sequence[Trail], metric: str) -> list[float]:
     """The value at each stop, with the buffers that the run had there."""
     values, ours = [], {name: buffer.clone() for name, buffer in probe.model.named_buffers()}

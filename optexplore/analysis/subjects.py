@@ -13,10 +13,12 @@ from typing import Protocol, TypeAlias, runtime_checkable
 import torch
 from torch import nn
 
+from ..aliases import Device
 from ..errors import OptexploreError, brief
 from ..problems import task_catalog
-from ..problems.randomness import CPU
+from ..problems.models import learnable
 from ..problems.task import Task
+from ..runs.devices import pick_device
 from ..runs.stepping.frozen_weights import Frozen
 from ..runs.stepping.trainer import Trainer, shaped_model
 
@@ -68,11 +70,14 @@ def task_of(source: Source) -> Task:
 
 
 @torch.inference_mode(False)
-def task_and_model(source: Source) -> tuple[Task, nn.Module, Frozen]:
+def task_and_model(source: Source, device: Device | None = None) -> tuple[Task, nn.Module, Frozen]:
     """A source's task, a copy of its model as it is now, and what that copy shares."""
-    task = task_of(source)
-    if trainer := trainer_of(source):
-        return task, trainer.frozen.copy(trainer.model), trainer.frozen
-    weights = task.model.parameters() if isinstance(task.model, nn.Module) else ()
-    device = next((weight.device for weight in weights), CPU)
-    return task, shaped_model(task, 0, device), Frozen({})
+    task, trainer = task_of(source), trainer_of(source)
+    where = trainer.device if trainer and device is None else pick_device(device or "auto")
+    if trainer is None:
+        return task, shaped_model(task, 0, where), Frozen({})
+    model = trainer.frozen.copy(trainer.model)
+    if where == trainer.device:
+        return task, model, trainer.frozen
+    learnable(model).to(where)
+    return task, model.to(where), Frozen({})

@@ -46,6 +46,14 @@ class Arrays:
         """The root mean square of a whole tensor."""
         return self.norm(x) / math.sqrt(math.prod(x.shape))
 
+    def coarse(self, x: Array, anywhere: bool = False) -> Array:
+        """A float32 tensor in bfloat16, if its device multiplies that faster, or `anywhere`."""
+        return x
+
+    def like(self, x: Array, other: Array) -> Array:
+        """`x` in the dtype of `other`."""
+        return x
+
 # %% ../../nbs/optim/arrays.ipynb #decc5967
 class Tensors(Arrays):
     """The same operations on tensors of one dtype."""
@@ -78,6 +86,13 @@ class Tensors(Arrays):
 
     def norm(self, x: Array) -> Array:
         return torch.linalg.vector_norm(x)
+
+    def coarse(self, x: Array, anywhere: bool = False) -> Array:
+        fast = x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 0)
+        return x.bfloat16() if x.dtype == torch.float32 and (fast or anywhere) else x
+
+    def like(self, x: Array, other: Array) -> Array:
+        return x.to(other.dtype)
 
 # %% ../../nbs/optim/arrays.ipynb #f1a74c5e
 Hyper: TypeAlias = Any

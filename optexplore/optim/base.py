@@ -14,6 +14,7 @@ from pydantic import PrivateAttr, model_validator
 
 from ..errors import OptexploreError
 from .config import unknown_option
+from .core import compile_steps
 from .options import OptimizerOptions, group_options, plateaus, rate_tensors
 from .roster import Params
 from .schedules.base import Constant
@@ -53,6 +54,8 @@ class OptimizerConfig(OptimizerOptions):
         if "rule" in vars(cls):  # a parent's torch class and theory would not follow the new rule
             cls.torch_class = vars(cls).get("torch_class")
             cls.theory = vars(cls).get("theory", Theory())
+        if "torch_class" in vars(cls):
+            cls.torch_state = vars(cls).get("torch_state")
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -61,13 +64,22 @@ class OptimizerConfig(OptimizerOptions):
         return self
 
     def build(
-        self, params: Params, total_steps: int | None = None, steps_per_epoch: int | None = None
+        self,
+        params: Params,
+        total_steps: int | None = None,
+        steps_per_epoch: int | None = None,
+        *,
+        compile: bool = False,
     ) -> Optimizer[Self]:
         """A `torch.optim.Optimizer` for a module, its parameters, or groups of them.
 
-        `total_steps` and `steps_per_epoch` are needed only if the schedule uses them.
+        `total_steps` and `steps_per_epoch` are needed only if the schedule uses them. `compile`
+        has `torch.compile` make the update one pass, which takes some seconds at first.
         """
-        return Optimizer(self, params, total_steps, steps_per_epoch)
+        opt = Optimizer(self, params, total_steps, steps_per_epoch)
+        if compile:
+            compile_steps(opt)
+        return opt
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -39,8 +39,11 @@ def _attributes(opt: Core) -> dict[str, Any]:
     return {name: value for name in sorted(own) if _is_plain(value := vars(opt.backend)[name])}
 
 
-def save_state(opt: Core) -> dict[str, Any]:
-    """Everything needed to continue. It shares only the entries of the log of edits with `opt`."""
+def save_state(opt: Core, device: str | None = None) -> dict[str, Any]:
+    """Everything needed to continue. It shares only the entries of the log of edits with `opt`.
+
+    With a `device`, each tensor is copied straight there, and needs no room where it was.
+    """
     params = opt.parameters()
     aside = {i: opt.set_aside[p] for i, p in enumerate(params) if p in opt.set_aside}
     header = {
@@ -52,17 +55,24 @@ def save_state(opt: Core) -> dict[str, Any]:
         "training_weights": aside,
         "attributes": _attributes(opt),
     }
-    return _copied({**opt.backend.state_dict(), "optexplore": header})
+    return _copied({**opt.backend.state_dict(), "optexplore": header}, device)
 
 
-def _copied(state: dict[str, Any]) -> dict[str, Any]:
+def _copied(state: dict[str, Any], device: str | None = None) -> dict[str, Any]:
     """A deep copy, but for the edits, which are many and never change."""
-    edits = (state.get("optexplore") or {}).get("edits", [])
-    states = [each for each in state.get("state", {}).values() if isinstance(each, dict)]
-    # `deepcopy` refuses computed tensors, as after `backward(create_graph=True)`.
-    tensors = [v for each in states for v in each.values() if isinstance(v, torch.Tensor)]
-    computed = {id(tensor): tensor.detach().clone() for tensor in tensors if not tensor.is_leaf}
-    return deepcopy(state, {id(edits): list(edits), **computed})
+    header = state.get("optexplore") or {}
+    edits = header.get("edits", [])
+    # `deepcopy` would copy all that a view is part of, and refuses computed tensors.
+    tensors = _tensors_in([state.get("state"), header.get("training_weights")])
+    ready = {id(t): t.detach().to(None if t.is_meta else device, copy=True) for t in tensors}
+    return deepcopy(state, {id(edits): list(edits), **ready})
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return [tensor for item in items for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def _shape(param: torch.Tensor) -> list[int] | None:

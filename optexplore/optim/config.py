@@ -96,6 +96,7 @@ class Config(BaseModel):
     )
     name: ClassVar[str] = ""
     knobs: ClassVar[dict[str, Knob]] = {}
+    unlisted: ClassVar[tuple[str, ...]] = ()  # newer than the saved formats; see `to_dict`
 
     def __init__(self, /, *unnamed: Any, **options: Any) -> None:
         owner, fields = type(self).__name__, type(self).model_fields
@@ -136,8 +137,13 @@ class Config(BaseModel):
         return {f: getattr(self, f) for f in fields if getattr(self, f) != fields[f].default}
 
     def to_dict(self) -> dict[str, Any]:
-        """The name and every option, as plain data."""
-        values = {field: plain(getattr(self, field)) for field in _own_fields_first(type(self))}
+        """The name and the options, as plain data.
+
+        An `unlisted` option is there only if it is changed, so that stored trials keep their keys.
+        """
+        unsaid = set(self.unlisted) - self.changed().keys() if self.unlisted else ()
+        fields = [field for field in _own_fields_first(type(self)) if field not in unsaid]
+        values = {field: plain(getattr(self, field)) for field in fields}
         return {"name": self.name, **values} if self.name else values
 
     def __repr__(self) -> str:

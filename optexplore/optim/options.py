@@ -28,6 +28,7 @@ class OptimizerOptions(Config):
 
     rule: ClassVar[Callable[..., Update] | None] = None
     torch_class: ClassVar[Callable[..., torch.optim.Optimizer] | None] = None
+    torch_state: ClassVar[tuple[tuple[str, str], ...] | None] = None
     theory: ClassVar[Theory] = Theory()
 
     lr: Rate = 1e-3

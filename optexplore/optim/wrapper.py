@@ -171,7 +171,10 @@ def _step(opt: Optimizer, closure: Callable[[], Any] | None) -> Any:
 def _update(opt: Optimizer, *closure: Callable[[], Any]) -> None:
     """The backend's step, with two of torch's errors put in the config's words."""
     try:
-        bare_step(opt.backend, *closure) if opt._foreign else step_backend(opt.backend)
+        if opt._foreign:
+            bare_step(opt.backend, *closure)
+        else:
+            (opt.packer.step if opt.packer else step_backend)(opt.backend)
     except RuntimeError as error:
         grads = [param.grad for param in opt.parameters() if param.grad is not None]
         if "sparse" in str(error).lower() and any(grad.is_sparse for grad in grads):

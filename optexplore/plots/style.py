@@ -11,9 +11,7 @@ import html
 import textwrap
 import zlib
 from collections.abc import Iterable, Sequence
-from typing import Any
-
-from plotly.graph_objects import Figure as Figure
+from typing import TYPE_CHECKING, Any
 
 from .ticks import ticked
 
@@ -21,6 +19,11 @@ Spec = dict[str, Any]
 Window = Sequence[Sequence[float]]  # the ranges of x and y
 Drawing = tuple[list[Spec], Spec]  # traces and a layout
 GRID, INK, CLEAR = "rgba(128,128,128,0.2)", "#757b84", "rgba(0,0,0,0)"
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure as Figure
+else:  # plotly is imported for the first figure, so a machine that only trains can do without it
+    Figure = "plotly.graph_objects.Figure"
 
 # %% ../../nbs/plots/style.ipynb #e04e0b11
 PALETTE = (
@@ -112,9 +115,11 @@ def blank(message: str) -> Drawing:
 # %% ../../nbs/plots/style.ipynb #66e9591b
 def to_figure(data: list[Spec], figure_layout: Spec) -> Figure:
     """A plotly `Figure`. It has a legend unless its lines are named where they end."""
+    from plotly import graph_objects
+
     look = {"template": "none", "paper_bgcolor": CLEAR, "plot_bgcolor": CLEAR, "height": 480}
     below = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0}
     named = [trace for trace in data if trace.get("name") and trace.get("showlegend", True)]
     keyed = {"showlegend": len(named) > 1 or figure_layout["showlegend"], "legend": below}
     whole = {**look, "font": {"color": INK, "size": 13}, **ticked(figure_layout, data), **keyed}
-    return Figure({"data": data, "layout": whole})
+    return graph_objects.Figure({"data": data, "layout": whole})

@@ -123,7 +123,7 @@ def _call(loss: Callable[..., Any], outputs: Any, targets: Any, options: Mapping
         options = {**options, "weight": weight + (count == 0)}
     result = loss(outputs, targets, **options)
     if maybe_empty:
-        result = result.where(torch.as_tensor(count > 0), 0)
+        result = result.where(torch.as_tensor(count > 0, device=result.device), 0)
     return Call(outputs, targets, result, reduction, count, ignored)
 
 # %% ../../nbs/problems/counts.ipynb #8d110870

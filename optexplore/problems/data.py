@@ -55,16 +55,16 @@ class Source:
         """The order of the examples in one epoch, where there is no sampler."""
         assert self.size is not None
         if not self.shuffle:
-            return torch.arange(self.size)
+            return torch.arange(self.size, device="cpu")
         generator = torch.Generator().manual_seed(derive(seed, "order", epoch))
-        return torch.randperm(self.size, generator=generator)
+        return torch.randperm(self.size, generator=generator, device="cpu")
 
     def take(self, indices: Any) -> Any:
         """The batch of the examples at `indices`."""
         if self.batched_by == "dataset":
             return self.collate(self.dataset[indices])
         if self.tensors is not None:
-            rows = indices if isinstance(indices, torch.Tensor) else torch.tensor(indices)
+            rows = indices if torch.is_tensor(indices) else torch.tensor(indices, device="cpu")
             return map_tensors(functools.partial(_rows_of, rows), self.tensors)
         indices = indices.tolist() if isinstance(indices, torch.Tensor) else indices
         if getattr(self.dataset, "__getitems__", None):
@@ -77,7 +77,7 @@ class Source:
             return one_epoch(copy_sampler(self.sampler, self.dataset), seed=0, epoch=0)
         assert self.size is not None
         size = min(self.size, batch_size or self.batch_size)
-        return iter(list(torch.arange(self.size).split(size)))
+        return iter(list(torch.arange(self.size, device="cpu").split(size)))
 
     def in_order(self, batch_size: int | None = None) -> Iterator[Any]:
         """The batches of one pass."""
@@ -94,7 +94,7 @@ class Source:
 
 
 def _rows_of(rows: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
+    return tensor.index_select(0, rows if tensor.is_cpu and rows.is_cpu else rows.to(tensor.device))
 
 
 def _length(thing: Any) -> int | None:
@@ -217,7 +217,7 @@ def _sample_of(source: Source) -> Any:
         if source.sampler is not None or source.size is None:
             return source.take(next(source.one_pass()))
         try:
-            return source.take(torch.linspace(0, source.size - 1, 16).long().unique())
+            return source.take(torch.linspace(0, source.size - 1, 16, device="cpu").long().unique())
         except TypeError as error:
             if "default_collate" not in str(error):
                 raise

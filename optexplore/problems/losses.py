@@ -106,6 +106,14 @@ NOT_CLASSES = (
 )
 
 
+def _flattened(criterion: object, outputs: Any, targets: Any) -> tuple[Any, Any]:
+    """Cross-entropy over positions as one long batch, where CUDA's kernel is deterministic."""
+    remote = criterion is F.cross_entropy and not getattr(outputs, "is_cpu", True)
+    if remote and outputs.ndim == targets.ndim + 1 > 2:
+        return outputs.movedim(1, -1).flatten(0, -2), targets.flatten()
+    return outputs, targets
+
+
 def by_criterion(
     criterion: Callable[..., object], model: nn.Module, batch: Sequence[Any], watch: bool = True
 ) -> Scored:
@@ -118,7 +126,7 @@ def by_criterion(
         raise OptexploreError(NOT_CLASSES.format("the model has one output"), "criterion")
     outputs = widened(outputs, targets) if dtype.itemsize < 4 else outputs
     with LossCalls(dtype.itemsize < 4) if watch else nullcontext() as seen:
-        given = criterion(outputs, targets)
+        given = criterion(*_flattened(criterion, outputs, targets))
     entries = targets.numel() if torch.is_tensor(targets) else batch_size_of(batch)
     scored = _scored(given, seen, entries)
     scored.compared, scored.by_criterion = (outputs, targets), True

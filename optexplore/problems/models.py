@@ -63,6 +63,8 @@ def copy_module(
     if criterion is not None:
         vars(twin)[_RIDER] = (mark, criterion)
     learnable(twin).zero_grad()
+    for recurrent in (module for module in twin.modules() if isinstance(module, nn.RNNBase)):
+        recurrent.flatten_parameters()  # cuDNN wants them in one block, which a copy is not
     for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
         for hook in (theirs._backward_hooks or {}).values() if ours.requires_grad else ():
             ours.register_hook(hook)  # such as a pruning mask; `deepcopy` drops them

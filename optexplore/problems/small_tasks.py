@@ -65,7 +65,7 @@ def _spiral_points(count: int, seed: int) -> Pair:
 
 def decision_boundary(points: Pair, model: nn.Module) -> Drawing:
     """The traces and layout of a two-class model's predictions over the plane."""
-    ticks = torch.linspace(-2.3, 2.3, 56)
+    ticks = torch.linspace(-2.3, 2.3, 56, device="cpu")
     grid = torch.cartesian_prod(ticks, ticks).flip(1).to(next(model.parameters()))
     chance = model(grid).float().softmax(1)[:, 1].reshape(56, 56).cpu().numpy()
     shades = [[0, "rgba(0,114,178,0.5)"], [0.5, "rgba(150,150,150,0)"], [1, "rgba(230,159,0,0.5)"]]

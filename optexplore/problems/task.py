@@ -12,6 +12,7 @@ import functools
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Literal, Self, TypeVar
 
 import torch
@@ -209,7 +210,7 @@ def _check_classes(source: Source) -> None:
 # %% ../../nbs/problems/task.ipynb #d13e6610
 def original_model(task: Task, seed: int = 0, device: torch.device = CPU) -> nn.Module:
     """The user's module itself, or what their factory makes under `seed`."""
-    with borrowed(seed, device):
+    with borrowed(seed, device), CPU if task.recipe else nullcontext():
         model = task.model if isinstance(task.model, nn.Module) else task.model()
     if not isinstance(model, nn.Module):
         raise OptexploreError(f"model() gave {brief(model)}, not an nn.Module.", "model")

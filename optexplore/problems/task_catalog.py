@@ -13,6 +13,7 @@ from typing import Any
 
 from ..errors import OptexploreError, brief, suggest
 from . import fashion_task, small_tasks, text_task
+from .randomness import CPU
 from .task import Task
 
 # %% ../../nbs/problems/task_catalog.ipynb #0a8aa780
@@ -44,7 +45,8 @@ def task(spec: str | Task, /, **options: object) -> Task:
     known = inspect.signature(TASKS[name]).parameters
     for option in options.keys() - known.keys():
         raise OptexploreError(f"{name} has no option {option!r}. {suggest(option, known)}", option)
-    made = TASKS[name](**options)
+    with CPU:  # whatever the default device, so that a seed means the same
+        made = TASKS[name](**options)
     made.name, made.recipe = name, (name, {key: _plain(value) for key, value in options.items()})
     return made
 

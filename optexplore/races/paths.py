@@ -72,14 +72,14 @@ def _by_rule(land: Surface, config: OptimizerConfig, w: Floats, kicks: Floats) -
 
 
 def _by_torch(land: Surface, config: OptimizerConfig, w: Floats, kicks: Floats) -> Iterator[Any]:
-    point = torch.tensor(w, requires_grad=True)
+    point = torch.tensor(w, requires_grad=True, device="cpu")
     opt = config.replace(groups=()).build([point], len(kicks), 1)
     for kick in kicks:
 
         def closure(kick: Floats = kick) -> torch.Tensor:
             here = point.detach().numpy()
-            point.grad = torch.tensor(land.gradient(*here) + kick)
-            return torch.tensor(land(*here) + kick @ here)
+            point.grad = point.new_tensor(land.gradient(*here) + kick)
+            return point.new_tensor(land(*here) + kick @ here)
 
         opt.step(closure)
         if config.plateau:

@@ -33,7 +33,7 @@ def pack(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
         return {"sparse" if value.is_sparse else "tensor": name}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         tag = "array" if isinstance(value, np.ndarray) else "scalar"
-        return {tag: pack(torch.tensor(np.array(value)), tensors)}
+        return {tag: pack(torch.from_numpy(np.array(value)), tensors)}
     if isinstance(value, dict) and all(isinstance(key, str | int | float) for key in value):
         return {"dict": [[key, pack(item, tensors)] for key, item in value.items()]}
     if isinstance(value, tuple | list):

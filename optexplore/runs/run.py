@@ -51,6 +51,8 @@ class Run(RunView):
         Steps between validations and per-layer measurements.
     snapshot_mb
         Memory for the snapshots that make going back quick.
+    compile
+        Use `torch.compile` for the loss and the update rule. Of a `step_fn`, only the rule.
     """
 
     def __init__(
@@ -67,13 +69,14 @@ class Run(RunView):
         deterministic: bool = False,
         eval_every: int | None = None,
         snapshot_mb: float = 1024,
+        compile: bool = False,
     ) -> None:
         task, config = task_catalog.task(task), registry.optimizer(optimizer)
         accumulate = whole("accumulate", accumulate, 1, MAX_ACCUMULATE)
         seed, length = whole("seed", seed, 0, 2**32 - 1), _length(task, steps, epochs, accumulate)
         arithmetic = accumulate, one_of("precision", precision, PRECISIONS), bool(deterministic)
         budget = positive("snapshot_mb", snapshot_mb, or_zero=True)
-        setup = Setup(seed, length, *arithmetic, _interval(task, eval_every), budget)
+        setup = Setup(seed, length, *arithmetic, _interval(task, eval_every), budget, bool(compile))
         timeline = begin(task, config, setup, devices.pick_device(device))
         super().__init__(timeline, environment_of(timeline.trainer))
 
@@ -85,8 +88,7 @@ class Run(RunView):
         until: Callable[[], bool] | None = None,
     ) -> Self:
         """Train for `steps` more steps, or to the end. It stops early once `until()` is true."""
-        count = min(self.steps - self.step, MAX_STEPS if steps is None else whole("steps", steps))
-        _train(self, count, progress, until or bool)
+        _train(self, MAX_STEPS if steps is None else whole("steps", steps), progress, until or bool)
         return self
 
     def set(self, group: int | str | None = None, **changes: object) -> Self:
@@ -152,6 +154,7 @@ def run_around(timeline: Timeline, environment: devices.Environment) -> Run:
 
 # %% ../../nbs/runs/run.ipynb #00565748
 def _train(run: Run, count: int, progress: bool, until: Callable[[], bool]) -> None:
+    count = min(count, run.steps - run.step)
     label = f"{run.task.name} on {devices.device_name(run.device)}"
     shown = bar(label, count, "steps", progress and count > 1)
 

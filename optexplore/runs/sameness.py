@@ -29,6 +29,7 @@ def data_of(task: Task, version: int = 2) -> dict[str, str | None]:
 # %% ../../nbs/runs/sameness.ipynb #3b64417b
 def rehearse(trainer: Trainer, steps: int) -> dict[str, float]:
     """The numbers of a new trainer's first steps."""
+    trainer.opt.packer = None  # a rule as it is written rounds alike in every version
     params = [param for param in learnable(trainer.model).parameters() if param.requires_grad]
     before = [param.detach().clone() for param in params]
     numbers: Scores = {"the number of trainable weights": sum(map(torch.numel, params))}

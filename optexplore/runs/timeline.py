@@ -29,7 +29,7 @@ from ..progress import tick
 from . import sameness
 from .history import History, read
 from .optimizer_checks import warn_if_unrepeatable
-from .snapshots import Snapshot, capture, restore, thinned
+from .snapshots import Snapshot, capture, least_size, restore, thinned
 from .stepping.frozen_weights import Frozen
 from .stepping.loop import BLOCK, Observer, details, has_exploded, train
 from .stepping.trainer import Setup, Trainer, new_trainer
@@ -115,6 +115,9 @@ class Timeline:
     def snapshot(self) -> None:
         """Keep a copy of the present state, if the budget allows."""
         started, budget = time.perf_counter(), int(self.trainer.setup.snapshot_mb * 2**20)
+        if least_size(self.trainer) > budget:
+            self.seconds_to_snapshot = math.inf
+            return
         taken = capture(self.trainer, self.step, self.applied)
         self.snapshots = thinned([*self.snapshots, taken], budget)
         cost = time.perf_counter() - started

@@ -12,13 +12,13 @@ from ..aliases import Device
 from ..errors import one_of, positive, whole
 from ..optim.base import OptimizerConfig
 from ..problems.task import Task
-from ..runs.devices import pick_device
+from ..runs.devices import for_a_look, pick_device
 from ..runs.run import Run
 from ..runs.stepping.trainer import MAX_ACCUMULATE, MAX_STEPS, PRECISIONS
 from ..storage import PathLike
 from . import settings as spaces
 from .chunks import divide
-from .dispatch import Executor, check_executor, dispatch
+from .dispatch import Executor, dispatch, ready_executor
 from .settings import Setting
 from .store import Store, identity, key_of
 from .stored_trials import Inspector
@@ -38,10 +38,14 @@ class Bench:
         device: Device = "auto",
         memory_mb: float = 1024,
     ) -> None:
-        check_executor(executor)
+        ready_executor(executor, device)
         self.task, self.config, self.terms, self.executor = task, config, terms, executor
         # A cluster's workers may have a card that this machine lacks.
-        self.device, self.local = device, pick_device(device if executor is None else "auto")
+        self.device, self.target = (
+            device,
+            pick_device(device if executor is None or device == "cpu" else "auto"),
+        )
+        self.local = self.target if executor is None else for_a_look(self.target)
         self.memory = positive("memory_mb", memory_mb) * 2**20
         built_in = task.recipe is not None and not task.recipe[1].keys() & {"path", "folder"}
         self.store = (
@@ -64,7 +68,7 @@ class Bench:
             self._open(trials)
         left = [t for key, t in {key_of(t): t for t in trials}.items() if key not in self.known]
         yield len(trials) - len(left)
-        chunks = divide(self.task, left, self.terms, self.local, self.memory)
+        chunks = divide(self.task, left, self.terms, self.target, self.memory)
         for chunk, result in dispatch(self.executor, self.task, chunks, self.terms, self.device):
             outcomes = result if isinstance(result, list) else [failure(result)] * len(chunk.trials)
             ended = dict(zip(map(key_of, chunk.trials), outcomes, strict=True))

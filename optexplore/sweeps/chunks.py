@@ -16,9 +16,9 @@ import torch
 from ..aliases import Device
 from ..problems.models import rider_of
 from ..problems.task import Task, activation_bytes
-from ..runs.devices import pick_device
+from ..runs.devices import for_a_look, pick_device
 from ..runs.stepping.model_state import extra_state
-from .lanes import train_together
+from .lanes import OtherMasks, train_together
 from .trials import Outcome, Terms, Trial, train_alone
 
 MOST_LANES, FEWEST_LANES = 64, 3
@@ -44,7 +44,7 @@ def _footprint(task: Task, trial: Trial, terms: Terms, device: torch.device) -> 
     if task.train.limit or (terms.accumulate, terms.precision) != (1, "fp32"):
         return "it uses a stream, accumulation or autocast"
     try:
-        trainer = terms.trainer(task, trial, device)
+        trainer = terms.trainer(task, trial, for_a_look(device))
         params = list(trainer.model.parameters())
         renormed = any(getattr(module, "max_norm", None) for module in trainer.model.modules())
         special = any(param._backward_hooks or param.itemsize < 4 for param in params)
@@ -104,6 +104,8 @@ def run_chunk(task: Task, chunk: Chunk, terms: Terms, device: Device) -> list[Ou
         if not reason:
             try:
                 return train_together(task, chunk.trials, terms, where)
+            except OtherMasks as error:
+                reason = str(error)
             except Exception as error:
                 reason = f"in lanes it raised {type(error).__name__}: {str(error)[:80]}"
         outcomes = [train_alone(task, trial, terms, where) for trial in chunk.trials]

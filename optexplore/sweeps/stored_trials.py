@@ -81,7 +81,7 @@ class Inspector:
         """Without a rehearsal, run a whole trial again, and set them all aside if it differs."""
         trial = _calm_one(stored, known)
         with listening(bool):
-            now = train_alone(self.task, trial, self.terms, self.device)
+            now = train_alone(self.task, trial, self.terms, self.device, packed=False)
         then = known[key_of(trial)]
         found = sameness.first_difference(_ending(then), _ending(now), 1e-3)
         if now.status != then.status and not ran_out_of_memory(now):

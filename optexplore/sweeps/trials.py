@@ -81,7 +81,9 @@ def ran_out_of_memory(outcome: Outcome) -> bool:
     return any(sign in outcome.error.lower() for sign in signs)
 
 
-def train_alone(task: Task, trial: Trial, terms: Terms, device: torch.device) -> Outcome:
+def train_alone(
+    task: Task, trial: Trial, terms: Terms, device: torch.device, packed: bool = True
+) -> Outcome:
     """Train one trial. An error in it is its outcome."""
     losses, curves = Losses(), dict[str, list[float]]()
     try:
@@ -93,7 +95,10 @@ def train_alone(task: Task, trial: Trial, terms: Terms, device: torch.device) ->
         for name, value in evaluate(trainer).items():
             curves.setdefault(name, []).append(value)
 
-    trainer.opt.measure_grad_norm = False
+    trainer.opt.measure_grad_norm, trainer.opt.packer = (
+        False,
+        trainer.opt.packer if packed else None,
+    )
     validating = at_steps(set(terms.checkpoints if task.valid else ()), validate)
     try:
         train(trainer, range(terms.steps), Observer(losses), validating, ticking())

@@ -22,8 +22,6 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from IPython.core.getipython import get_ipython
-
 from ..errors import OptexploreError
 from ..pickling import dumps
 from ..runs.devices import read_switches
@@ -39,7 +37,8 @@ Arguments = ParamSpec("Arguments")
 def kernel_settings() -> dict[str, Any]:
     """What a worker must copy from this process to get the same numbers and tracebacks."""
     cells = {k: v for k, v in list(linecache.cache.items()) if len(v) == 4 and v[1] is None}
-    compiler = getattr(get_ipython(), "compile", None)
+    shell = ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
+    compiler = getattr(shell, "compile", None)
     names = {file: compiler.format_code_name(file) for file in cells} if compiler else {}
     titles = {file: " ".join(name) for file, name in names.items() if name}
     return {"switches": read_switches(), "cells": cells, "titles": titles}

@@ -48,6 +48,16 @@ def test_interpolation_is_close_and_says_how_close(trained, directions):
         assert np.array_equal(ground.customdata, land.loss) and np.array_equal(ground.x, land.x)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_model_with_kinks_takes_few_points(seed):
+    layers = nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 48), nn.ReLU(), nn.Linear(48, 10)
+    digits = tuple(tensor[:256] for tensor in ox.task("digits-mlp").train.tensors)
+    run = ox.Run(ox.Task(nn.Sequential(*layers), digits), ox.AdamW(lr=3e-3), 200, seed=seed)
+    land = ox.landscape(run.advance(), seed=seed, device="cpu")
+    truth = np.log(brute_force(copy.deepcopy(run.model).cpu(), land, *digits))
+    assert abs(np.log(land.loss) - truth).max() < 0.01 * np.ptp(truth) and land.evaluated < 200
+
+
 def test_exact_on_the_users_own_directions_and_validation_data():
     run = awkward_run().advance()
     given_ = ({"first.weight": torch.randn(4, 4)}, {"rest.2.bias": torch.randn(2)})

@@ -119,9 +119,11 @@ def test_a_diverged_branch_comes_back_diverged(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*bit for bit", "ignore:The data of")
 def test_saved_folders_of_every_version_open(tmp_path):
     task, saved = ox.task("digits-mlp"), DATA / "saved"
-    session, _ = resumed(saved / "autosave-v1", task)
-    assert session.names() == ["Adam", "SGD lr=0.05, from step 5"]
-    assert [branch.run.step for branch in session.branches] == [12, 9]
+    for version in (1, 2):
+        session, _ = resumed(saved / f"autosave-v{version}", task)
+        assert session.names() == ["Adam", "SGD lr=0.05, from step 5"]
+        assert [branch.run.step for branch in session.branches] == [12, 9]
+        assert session.run.timeline.trainer.setup.packed == (version > 1)
 
     old = ox.Run(task, "adam", steps=9, device="cpu").advance()  # weights, and no journal
     old.save(tmp_path / "branch-001.oxrun")

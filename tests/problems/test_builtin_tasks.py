@@ -16,7 +16,10 @@ from optexplore.problems import fashion_task
 def test_small_tasks_are_learnt(name):
     run = ox.Run(name, ox.AdamW(lr=1e-2, schedule="cosine"), 600).advance()
     assert run.evaluate()["accuracy"] > 0.95
-    assert [trace.name for trace in run.plot().data[1:3]] == ["AdamW, smoothed", "AdamW, validation"]
+    assert [trace.name for trace in run.plot().data[1:3]] == [
+        "AdamW, smoothed",
+        "AdamW, validation",
+    ]
 
 
 def test_the_transformer_learns_a_users_text(tmp_path):

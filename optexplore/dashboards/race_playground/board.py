@@ -154,15 +154,15 @@ class Playground(Dashboard):
 
     def save_html(self, path: PathLike) -> None:
         """Write the race as one page, which plays with no Python and no network."""
-        land = self.lineup.surface
-        shown = [i for i in range(len(self.racers)) if i not in self.lineup.hidden]
-        markup = (
-            f"<p>{html.escape(self.lineup.lesson or land.lesson)}</p>{table_of(self.race, shown)}"
-        )
-        mapped = [self.stability.plot] * (self.view_menu.value == "stability map")
-        write_page(
-            path, f"A race on {land.name}", markup, [self.view.map, self.view.curves, *mapped]
-        )
+        _write_page(self, path)
+
+# %% ../../../nbs/dashboards/race_playground/board.ipynb #8f69df51
+def _write_page(board: Playground, path: PathLike) -> None:
+    lineup, land = board.lineup, board.lineup.surface
+    shown = [i for i in range(len(board.racers)) if i not in lineup.hidden]
+    markup = f"<p>{html.escape(lineup.lesson or land.lesson)}</p>{table_of(board.race, shown)}"
+    mapped = [board.stability.plot] * (board.view_menu.value == "stability map")
+    write_page(path, f"A race on {land.name}", markup, [board.view.map, board.view.curves, *mapped])
 
 # %% ../../../nbs/dashboards/race_playground/board.ipynb #58af56c4
 def _go(board: Playground, lineup: Lineup, chosen: int | None = None, kind: object = None) -> None:

@@ -16,7 +16,7 @@ from .. import knobs
 from ..arrays import Array, Arrays, Hyper, Update
 from ..base import OptimizerConfig
 from ..knobs import Decay, Knob, NonNegative
-from .adam import ADAM_THEORY, Decoupled, adam_limit, decay
+from .adam import ADAM_STATE, ADAM_THEORY, Decoupled, adam_limit, decay
 from ..theory import Theory, second_moment_root
 
 # %% ../../../nbs/optim/rules/adam_variants.ipynb #63e6595a
@@ -40,6 +40,7 @@ class Adamax(OptimizerConfig):
 
     rule = adamax
     torch_class = torch.optim.Adamax
+    torch_state = ("mean", "exp_avg"), ("peak", "exp_inf")
     theory = replace(ADAM_THEORY, preconditioner=lambda h, state: state["exp_inf"])
 
     lr: knobs.Rate = 2e-3
@@ -80,6 +81,7 @@ class NAdam(OptimizerConfig):
 
     rule = nadam
     torch_class = torch.optim.NAdam
+    torch_state = (*ADAM_STATE, ("product", "mu_product"))
     theory = replace(ADAM_THEORY, stability_limit=_nadam_limit)
 
     lr: knobs.Rate = 2e-3
@@ -128,6 +130,7 @@ class RAdam(OptimizerConfig):
 
     rule = radam
     torch_class = torch.optim.RAdam
+    torch_state = ADAM_STATE
     theory = Theory(
         _radam_rate, lambda h, t: adam_limit(h, t) * h.lr / _radam_rate(h, t), second_moment_root
     )
@@ -151,7 +154,8 @@ def adabelief(
     beta1, beta2 = h.betas
     w, g = decay(h, w, g, h.decoupled_weight_decay)
     mean = beta1 * mean + (1 - beta1) * g
-    surprise = beta2 * surprise + (1 - beta2) * (g - mean) * (g - mean) + h.eps
+    miss = g - mean
+    surprise = beta2 * surprise + (1 - beta2) * miss * miss + h.eps
     direction = mean / (1 - beta1**t) / (xp.sqrt(surprise / (1 - beta2**t)) + h.eps)
     return w - h.lr * direction, {"mean": mean, "surprise": surprise}
 
@@ -183,7 +187,8 @@ def adan(
     change = g - xp.where(t > 1, previous, g)
     mean = beta1 * mean + (1 - beta1) * g
     drift = beta2 * drift + (1 - beta2) * change
-    square = beta3 * square + (1 - beta3) * (g + beta2 * change) * (g + beta2 * change)
+    expected = g + beta2 * change
+    square = beta3 * square + (1 - beta3) * expected * expected
     ahead = mean / (1 - beta1**t) + beta2 * drift / (1 - beta2**t)
     step = h.lr * ahead / (xp.sqrt(square / (1 - beta3**t)) + h.eps)
     shrink = h.lr * h.weight_decay

@@ -33,6 +33,7 @@ class Adagrad(OptimizerConfig):
 
     rule = adagrad
     torch_class = torch.optim.Adagrad
+    torch_state = (("total", "sum"),)
     theory = Theory(
         effective_rate=lambda h, t: h.lr / (1 + (t - 1) * h.lr_decay),
         stability_limit=lambda h, t: 2 * (1 + (t - 1) * h.lr_decay) / h.lr,
@@ -74,6 +75,7 @@ class RMSprop(OptimizerConfig):
 
     rule = rmsprop
     torch_class = torch.optim.RMSprop
+    torch_state = ("square", "square_avg"), ("mean", "grad_avg"), ("velocity", "momentum_buffer")
     theory = Theory(
         effective_rate=lambda h, t: over(h.lr, 1 - h.momentum),
         stability_limit=lambda h, t: (2 + 2 * h.momentum) / h.lr,
@@ -112,6 +114,7 @@ class Adadelta(OptimizerConfig):
 
     rule = adadelta
     torch_class = torch.optim.Adadelta
+    torch_state = ("square", "square_avg"), ("moves", "acc_delta")
     theory = Theory(
         effective_rate=lambda h, t: h.lr,
         stability_limit=lambda h, t: 2 / h.lr,

@@ -23,14 +23,15 @@ from .adam import adam_direction
 # %% ../../../nbs/optim/rules/muon.ipynb #acbd3afb
 def orthogonalize(xp: Arrays, h: Hyper, matrix: Array) -> Array:
     """`matrix` with its singular values moved to about 1."""
-    a, b, c = h.ns_coefficients
+    (a, b, c), dtype = h.ns_coefficients, getattr(h, "ns_dtype", "auto")
     tall = matrix.shape[0] > matrix.shape[1]
     x = matrix.mT if tall else matrix  # the wide way round makes the smaller product
     x = x / xp.maximum(xp.norm(x), h.eps)
+    x = x if dtype == "weights" else xp.coarse(x, anywhere=dtype == "bfloat16")
     for _ in range(h.ns_steps):
         gram = x @ x.mT
         x = a * x + (b * gram + c * gram @ gram) @ x
-    return x.mT if tall else x
+    return xp.like(x.mT if tall else x, matrix)
 
 # %% ../../../nbs/optim/rules/muon.ipynb #74123934
 def muon(
@@ -60,6 +61,7 @@ class Muon(OptimizerConfig):
     """Orthogonal steps for matrices and kernels, and AdamW for the rest of the model."""
 
     rule = muon
+    unlisted = ("ns_dtype",)
 
     lr: knobs.Rate = 1e-3
     momentum: knobs.Momentum = 0.95
@@ -85,6 +87,10 @@ class Muon(OptimizerConfig):
         tuple[Decay, Decay], Knob("A beta of the AdamW part", 0, 0.9999, "near_one", rare=True)
     ] = (0.9, 0.999)
     adamw_eps: knobs.Eps = 1e-8
+    ns_dtype: Annotated[
+        Literal["auto", "bfloat16", "weights"],
+        Knob("Newton-Schulz precision; 'auto' is bfloat16 on a recent card", live=False, rare=True),
+    ] = "auto"
 
     def route(self, param: torch.Tensor, owner: nn.Module | None) -> dict[str, Any]:
         lookup = isinstance(owner, nn.Embedding | nn.EmbeddingBag)

@@ -48,6 +48,7 @@ class SGD(OptimizerConfig):
 
     rule = sgd
     torch_class = torch.optim.SGD
+    torch_state = ()
     theory = SGD_THEORY
 
     lr: knobs.Rate = 1e-3

@@ -37,6 +37,7 @@ class Rprop(OptimizerConfig):
 
     rule = rprop
     torch_class = torch.optim.Rprop
+    torch_state = ("previous", "prev"), ("size", "step_size")
 
     lr: Annotated[
         NonNegative, Knob("Learning rate: the first step's size", 1e-6, 1, "log", live=False)

@@ -24,7 +24,7 @@ from ..history import History
 from ..stepping.trainer import MAX_ACCUMULATE, MAX_STEPS, Precision
 from ...storage import PathLike, as_path
 
-FORMAT, VERSION = "optexplore.run", 2
+FORMAT, VERSION = "optexplore.run", 3
 
 # %% ../../../nbs/runs/files/record.ipynb #6296d777
 class SavedTask(BaseModel):
@@ -42,6 +42,8 @@ class SavedSetup(BaseModel):
     deterministic: bool
     eval_every: PositiveInt
     snapshot_mb: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    compile: bool = False
+    packed: bool = False
 
 
 class SavedEdit(BaseModel):

@@ -60,7 +60,7 @@ def steps_of(timeline: Timeline, device: torch.device) -> list[str]:
     setup, edits, lines = timeline.trainer.setup, timeline.edits[: timeline.applied], []
     if timeline.diverged_at is not None:
         edits = [edit for edit in timeline.edits if edit.step <= timeline.diverged_at]
-    usual = {"accumulate": 1, "precision": "fp32", "deterministic": False}
+    usual = {"accumulate": 1, "precision": "fp32", "deterministic": False, "compile": False}
     options = {name: getattr(setup, name) for name in usual if getattr(setup, name) != usual[name]}
     options |= {"steps": setup.planned_steps, "seed": setup.seed, "eval_every": setup.eval_every}
     lines.append(f"config = {to_code(timeline.config)}")

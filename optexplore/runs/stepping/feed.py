@@ -19,6 +19,7 @@ from ...problems.batches import Nest, map_tensors, tensors_in
 from ...problems.data import Source
 from ...problems.randomness import derive, set_host_state
 from ...problems.samplers import Playback
+from ..devices import has_room
 from .data_workers import from_workers, has_workers
 
 # %% ../../../nbs/runs/stepping/feed.ipynb #d8685cc7
@@ -34,11 +35,6 @@ class _Ahead:
         return _Ahead, ()
 
 # %% ../../../nbs/runs/stepping/feed.ipynb #61d75f88
-def _fits(tensors: Batch, device: torch.device) -> bool:
-    room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 1 << 30
-    return device.type == "cpu" or sum(t.nbytes for t in tensors_in(tensors)) <= room
-
-
 class Feed:
     """A source's batches for one device and dtype."""
 
@@ -46,7 +42,8 @@ class Feed:
         self, source: Source, device: torch.device, dtype: torch.dtype, resident: bool = True
     ) -> None:
         self.device, self.dtype = device, dtype
-        self.resident = resident and source.tensors is not None and _fits(source.tensors, device)
+        size = sum(tensor.nbytes for tensor in tensors_in(source.tensors))
+        self.resident = resident and source.tensors is not None and has_room(size, device)
         moved = self.move(source.tensors) if self.resident else source.tensors
         self.source = replace(source, tensors=moved)
         self._ahead = _Ahead()
@@ -136,7 +133,10 @@ def _shuffled(
     starts, size = range(0, source.batches, accumulate), min(source.batch_size, source.size)
     first, place = divmod(step, len(starts))
     for epoch in itertools.count(first):
-        batches = source.order(seed, epoch).to(device).split(size)[: source.batches]
+        order = source.order(seed, epoch).to(
+            device, non_blocking=getattr(device, "type", "") == "cuda"
+        )
+        batches = order.split(size)[: source.batches]
         for start in starts[place if epoch == first else 0 :]:
             yield list(batches[start : start + accumulate])
 

@@ -16,6 +16,7 @@ from torch import nn
 from ...aliases import Numbers, Scalar
 from ...problems.models import learnable
 from ...progress import tick
+from ..devices import has_room
 from ..history import LAYER_COLUMNS, read
 from .trainer import Trainer
 
@@ -83,7 +84,8 @@ def layer_norms(before: dict[str, torch.Tensor], model: nn.Module) -> Numbers:
     norms: Numbers = {}
     params, lengths = dict(model.named_parameters()), []
     cleared = all(params[name].grad is None for name in before)  # as a `step_fn` may leave them
-    for name, old in before.items():
+    for name, kept in before.items():
+        old = kept.to(params[name].device)
         grad = old.new_full((), torch.nan) if cleared else params[name].grad
         if grad is not None:
             size, slope, moved = (
@@ -105,8 +107,12 @@ def details(trainer: Trainer, due: Callable[[int], bool]) -> Observer:
 
     def before(step: int) -> None:
         if due(step):
-            named = learnable(trainer.model).named_parameters()
-            weights.update({name: p.detach().clone() for name, p in named if p.requires_grad})
+            named = {
+                n: p for n, p in learnable(trainer.model).named_parameters() if p.requires_grad
+            }
+            roomy = has_room(sum(param.nbytes for param in named.values()), trainer.device)
+            where = None if roomy or trainer.device.type == "meta" else "cpu"
+            weights.update({name: p.detach().to(where, copy=True) for name, p in named.items()})
 
     def after(step: int, numbers: Numbers) -> None:
         if due(step):

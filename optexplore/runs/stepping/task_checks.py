@@ -21,7 +21,13 @@ from ...problems.batches import map_tensors, tensors_in
 from ...problems.counts import Watching
 from ...problems.losses import dtype_of
 from ...problems.models import learnable
-from ...problems.randomness import borrowed, has_drawn, host_state
+from optexplore.problems.randomness import (
+    borrowed,
+    device_has_drawn,
+    device_state,
+    has_drawn,
+    host_state,
+)
 from ...problems.task import Task, needs_watching, original_model, score, without_gradients
 from .feed import Feed
 from .model_state import in_eval_mode
@@ -87,7 +93,7 @@ def _in_pieces(feed: Feed) -> Iterator[Any]:
     if source.limit or source.batched_by == "dataset":
         yield (batch := feed.first(0))
         lengths = {len(tensor) for tensor in tensors_in(batch, objects=True) if tensor.ndim}
-        for rows in torch.arange(*lengths).chunk(4) if len(lengths) == 1 else ():
+        for rows in torch.arange(max(lengths), device="cpu").chunk(4) if len(lengths) == 1 else ():
             yield map_tensors(functools.partial(_rows_of, rows), batch, objects=True)
         return
     indices: Any = list(next(source.one_pass()))
@@ -101,9 +107,9 @@ def _in_pieces(feed: Feed) -> Iterator[Any]:
 
 def _count_is_wrong(task: Task, model: nn.Module, feed: Feed) -> bool:
     batches = _in_pieces(feed)
-    before = host_state()
+    before, on_device = host_state(), device_state(feed.device)
     whole = score(task, model, next(batches))
-    if whole.certain or has_drawn(before):
+    if whole.certain or has_drawn(before) or device_has_drawn(on_device, feed.device):
         return False
     pieces = [(float(s.loss), float(s.count)) for s in (score(task, model, b) for b in batches)]
     if not pieces:

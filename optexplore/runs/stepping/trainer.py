@@ -19,6 +19,7 @@ from torch import nn
 from ...aliases import Batch, Numbers, Scalar, Scores
 from ...errors import OptexploreError, brief
 from ...optim.base import OptimizerConfig
+from ...optim.kernels import check_compiler
 from ...optim.options import rate_tensors
 from ...problems import losses
 from ...problems.counts import stop_watching
@@ -29,6 +30,7 @@ from ..devices import determinism
 from ..history import read
 from . import model_state, task_checks
 from .accumulation import accumulate
+from .compiled_loss import compiled_score
 from .feed import Feed
 from .frozen_weights import Frozen
 from .sources import SeededSteps, StepSource
@@ -49,6 +51,8 @@ class Setup:
     deterministic: bool = False
     eval_every: int = 1
     snapshot_mb: float = 0
+    compile: bool = False
+    packed: bool = True  # runs saved in formats 1 and 2 round as a rule is written
 
 # %% ../../../nbs/runs/stepping/trainer.ipynb #ea2be0ff
 class Trainer:
@@ -63,6 +67,8 @@ class Trainer:
         resting: set[str] | None = None,
     ) -> None:
         _check_autocast(task, setup)
+        if setup.compile:
+            check_compiler(device)
         self.task, self.model, self.setup, self.device = task, model, setup, device
         self.train_feed = Feed(task.train, device, losses.dtype_of(model))
         self.valid_feed = Feed(task.valid, device, losses.dtype_of(model)) if task.valid else None
@@ -94,6 +100,10 @@ class Trainer:
         opt = config.build(both if learns else model, self.setup.planned_steps, per_epoch)
         if config.plateau and not per_epoch:
             raise OptexploreError("A plateau schedule needs epochs, and this data has no length.")
+        if not self.setup.packed:
+            opt.packer = None
+        if self.setup.compile and opt.packer:
+            opt.packer.compile = True
         opt.measure_grad_norm, opt.steering.held = True, True
         opt.steering.seek(step, opt.param_groups)
         self.opt = opt
@@ -169,10 +179,11 @@ def _step(trainer: Trainer, step: int) -> Numbers:
 def _by_optimizer(trainer: Trainer, batches: list[Batch], step: int) -> Scores:
     task, model, opt, scaler = trainer.task, trainer.model, trainer.opt, trainer.scaler
     found: list[Scores] = []
+    scorer = compiled_score(task) if trainer.setup.compile else score
 
     def scored(batch: Batch) -> losses.Scored:
         with trainer.autocast():
-            result = score(task, model, batch, needs_watching(task))
+            result = scorer(task, model, batch, needs_watching(task))
         if step == 0:
             task_checks.check_weights(task, model, result.loss)
         return result

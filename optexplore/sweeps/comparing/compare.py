@@ -117,10 +117,10 @@ def comparing(
     for name in search.keys() - known.keys():
         hint = suggest(name, known)
         raise OptexploreError(f"None of these optimizers has {brief(name)}. {hint}", "search")
-    device = "auto" if options.get("executor") else options.get("device", "auto")
+    first = Bench(task, next(iter(configs.values())), terms, **options)
     goal = Goal(
         metric,
-        untrained=untrained_score(task, metric, device),
+        untrained=untrained_score(task, metric, first.local),
         sign=-1 if maximizes(task, metric, maximize) else 1,
         target=None if target is None else pair("target", (target, 0))[0],
         guessed=maximize is None and is_high_good(metric, task.metrics.get(metric)) is None,

@@ -81,7 +81,7 @@ class ArenaHost(Host):
         if trainer.valid_feed:
             float(trainer.score(trainer.valid_feed)["loss"])
         validation = time.perf_counter() - started
-        chunk = divide(self.task, trials, bench.terms, bench.local, bench.memory)[0]
+        chunk = divide(self.task, trials, bench.terms, bench.target, bench.memory)[0]
         for _ in range(0 if chunk.reason else 2):  # the first time warms vmap up
             started = time.perf_counter()
             run_chunk(self.task, chunk, bench.terms, self.device)

@@ -18,15 +18,18 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 from ...aliases import Device
 from ...errors import OptexploreError
 from ...optim.base import OptimizerConfig
+from ...runs.devices import pick_device
 from ...runs.diff import diff
 from ...runs.files.record import SavedEdit, SavedSetup, blaming
 from ...runs.files.saved_runs import config_from, modules_of, shapes_of
 from ...runs.packing import described
-from ...runs.run import Run
-from ...runs.timeline import Edit
+from ...runs.run import Run, run_around
+from ...runs.sameness import environment_of
+from ...runs.stepping.trainer import Setup
+from ...runs.timeline import Edit, begin
 from .branches import Branch
 
-NAME, VERSION = "branches.json", 1
+NAME, VERSION = "branches.json", 2
 
 # %% ../../../nbs/worker/hosts/journal.ipynb #19a29cc9
 class Entry(BaseModel):
@@ -191,14 +194,9 @@ def restore(
             doubts.append(f"{error} Its branch was replayed.")
         run = run if run and _leads_to(run, edits) else _starting_point(entry, edits, branches)
         if run is None:
-            setup = entry.setup.model_dump()
-            run = Run(
-                task,
-                config_from(entry.config, configs, folder),
-                setup.pop("planned_steps"),
-                device=device,
-                **setup,
-            )
+            config, setup = config_from(entry.config, configs, folder), entry.setup.model_dump()
+            timeline = begin(task, config, Setup(**setup), pick_device(device))
+            run = run_around(timeline, environment_of(timeline.trainer))
         branches.append(_placed(_catch_up(run, entry, edits), entry, branches))
         losses = run.timeline.history.columns["loss"].values[entry.step - 1 : entry.step]
         if (

@@ -1,0 +1,126 @@
+"""Every optimizer's `step()`, against the fastest other library's and against fused AdamW.
+
+Install timm first: pip install --no-deps timm. Give optimizers' names to time only those. Every
+rival gets the same weight decay and momentum, has its extras (such as clipping) off, and is tried
+in each of its settings: one tensor at a time, foreach and fused.
+"""
+
+import argparse
+import importlib
+import importlib.util
+import inspect
+import random
+import statistics
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import pytorch_optimizer as po
+import torch
+from timing import header, in_turns, ratio
+
+import optexplore as ox
+
+Maker = Callable[..., torch.optim.Optimizer]
+chance = random.Random(0)
+MODELS = {
+    "large": [shape for _ in range(4) for shape in ((724, 724), (724,))],
+    "small": [  # 300 tensors, in about a hundred shapes
+        shape
+        for rows, columns in ([8 * chance.randint(2, 12) for _ in "rc"] for _ in range(150))
+        for shape in ((rows, columns), (rows,))
+    ],
+}
+
+
+def timm(module: str, name: str) -> Any:
+    """One of timm's classes, without the package's own start, which needs torchvision."""
+    for package in ("timm", "timm.optim"):
+        if package not in sys.modules:
+            sys.modules[package] = importlib.util.module_from_spec(
+                importlib.util.find_spec(package)
+            )
+    return getattr(importlib.import_module(f"timm.optim.{module}"), name)
+
+
+def others() -> dict[str, dict[str, Maker]]:
+    return {
+        "adadelta": {"p-o": po.AdaDelta},
+        "adamax": {"p-o": po.AdaMax},
+        "adamw": {"timm": timm("adamw", "AdamWLegacy")},
+        "radam": {"timm": timm("radam", "RAdamLegacy"), "p-o": po.RAdam},
+        "nadam": {"timm": timm("nadam", "NAdamLegacy")},
+        "adabelief": {
+            "timm": partial(timm("adabelief", "AdaBelief"), rectify=False),
+            "p-o": po.AdaBelief,
+        },
+        "adan": {"timm": timm("adan", "Adan"), "p-o": po.Adan},
+        "lion": {"timm": timm("lion", "Lion"), "p-o": po.Lion},
+        "novograd": {"timm": timm("nvnovograd", "NvNovoGrad"), "p-o": po.NovoGrad},
+        "lamb": {
+            "timm": partial(timm("lamb", "Lamb"), max_grad_norm=None),
+            "p-o": partial(po.Lamb, max_grad_norm=0.0),
+        },
+        "adafactor": {
+            "torch": torch.optim.Adafactor,
+            "timm": timm("adafactor", "Adafactor"),
+            "p-o": partial(po.AdaFactor, betas=(None, 0.999)),
+        },
+        "muon": {"timm": timm("muon", "Muon")},
+        "schedule_free_adamw": {"p-o": po.ScheduleFreeAdamW},
+    }
+
+
+def rivals_of(config: ox.OptimizerConfig) -> Iterator[tuple[str, Maker]]:
+    own = {"torch": type(config).torch_class} if type(config).torch_class else {}
+    options = {k: v for k, v in config.changed().items() if k in ("weight_decay", "momentum")}
+    for library, maker in (own | others().get(config.name, {})).items():
+        known = inspect.signature(maker).parameters
+        plain = {"foreach": False} if "foreach" in known else {}
+        yield library, partial(maker, **options, **plain)
+        for setting in {"foreach", "fused"} & known.keys():
+            yield f"{library} {setting}", partial(maker, **options, **{setting: True})
+
+
+def stepper(maker: Maker, shapes: list[tuple[int, ...]], device: str, repeats: int) -> Any:
+    params = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    grads = [torch.randn_like(param) for param in params]
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad.clone()
+    opt = maker(params)
+    getattr(opt, "train", bool)()
+    for _ in range(8):
+        opt.step()
+        torch._foreach_copy_([param.grad for param in params], grads)  # some write over them
+    return lambda: [opt.step() for _ in range(repeats)]
+
+
+def row(name: str, model: str, device: str, compiling: bool) -> str:
+    config = ox.optimizer(name)
+    usual = {"weight_decay": 0.01} | ({"momentum": 0.9} if name == "sgd" else {})
+    config = config.replace(**{k: v for k, v in usual.items() if k in config.knobs})
+    makers = {"ours": config.build, "compiled": partial(config.build, compile=compiling)}
+    makers |= {"fused": partial(torch.optim.AdamW, fused=True), **dict(rivals_of(config))}
+    slow = name == "muon" and device == "cpu"
+    steppers = {k: stepper(m, MODELS[model], device, 1 if slow else 5) for k, m in makers.items()}
+    times = in_turns(steppers, rounds=3 if slow else 15)
+    best = min(list(times)[3:], key=lambda rival: statistics.median(times[rival]))
+    over = {k: ratio(times[k], times["fused"]) for k in ("ours", "compiled")}
+    against = ratio(times["ours"], times[best])
+    return f"{against:.2f} ({best}) | {over['ours']:.1f} | {over['compiled']:.1f}"
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", default=ox.optimizers())
+parser.add_argument("--device", default="cpu")
+parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+arguments = parser.parse_args()
+warnings.simplefilter("ignore")
+header()
+print("For large tensors, then small: time over the fastest rival's (target: at most 1) | over")
+print("fused AdamW's | the same with compile=True (target: at most 2, for an elementwise rule)")
+for name in arguments.names:
+    cells = " | ".join(row(name, model, arguments.device, arguments.compile) for model in MODELS)
+    print(f"| `{name}` | {cells} |", flush=True)
