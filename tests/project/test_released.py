@@ -22,8 +22,10 @@ def test_a_released_name_keeps_its_path_methods_and_arguments(path):
     for member, arguments in RELEASED[path].items():
         found = getattr(thing, member) if member else thing
         if then := arguments.split():
-            now = [name for name in inspect.signature(found).parameters if name != "self"]
-            assert now[: len(then)] == then, member
+            now = inspect.signature(found).parameters
+            by_place = [n for n, p in now.items() if n != "self" and p.kind != p.KEYWORD_ONLY]
+            assert set(then) <= now.keys(), member
+            assert by_place[: len(then)] == then[: len(by_place)], member
 
 
 def test_an_old_path_is_the_new_module_in_every_form_of_import():

@@ -128,7 +128,7 @@ def test_every_missing_or_impossible_field_of_a_run_is_damage(tmp_path):
         {part: {k: v for k, v in record[part].items() if k != key}}
         for part, keys in {
             "task": ["name", "data"],
-            "setup": record["setup"],
+            "setup": record["setup"].keys() - {"compile", "packed"},  # which older files lack
             "config": ["name"],
         }.items()
         for key in keys

@@ -123,6 +123,7 @@ class Dashboard(Closing, widgets.VBox):
             self._code_source = source
 
     def refresh_code(self) -> None:
+        """Bring the copied code up to date, if it is showing."""
         if self._code_source and self.code_box.code:
             self.code_box.code = self._code_source()
 
