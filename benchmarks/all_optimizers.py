@@ -24,6 +24,7 @@ from timing import header, in_turns, ratio
 import optexplore as ox
 
 Maker = Callable[..., torch.optim.Optimizer]
+BF16 = "muon, bfloat16"  # which is what its rivals always use
 chance = random.Random(0)
 MODELS = {
     "large": [shape for _ in range(4) for shape in ((724, 724), (724,))],
@@ -98,12 +99,12 @@ def stepper(maker: Maker, shapes: list[tuple[int, ...]], device: str, repeats: i
 
 
 def row(name: str, model: str, device: str, compiling: bool) -> str:
-    config = ox.optimizer(name)
+    config = ox.Muon(ns_dtype="bfloat16") if name == BF16 else ox.optimizer(name)
     usual = {"weight_decay": 0.01} | ({"momentum": 0.9} if name == "sgd" else {})
     config = config.replace(**{k: v for k, v in usual.items() if k in config.knobs})
     makers = {"ours": config.build, "compiled": partial(config.build, compile=compiling)}
     makers |= {"fused": partial(torch.optim.AdamW, fused=True), **dict(rivals_of(config))}
-    slow = name == "muon" and device == "cpu"
+    slow = config.name == "muon" and device == "cpu"
     steppers = {k: stepper(m, MODELS[model], device, 1 if slow else 5) for k, m in makers.items()}
     times = in_turns(steppers, rounds=3 if slow else 15)
     best = min(list(times)[3:], key=lambda rival: statistics.median(times[rival]))
@@ -113,7 +114,7 @@ def row(name: str, model: str, device: str, compiling: bool) -> str:
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("names", nargs="*", default=ox.optimizers())
+parser.add_argument("names", nargs="*", default=[*ox.optimizers(), BF16])
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
 arguments = parser.parse_args()

@@ -23,6 +23,7 @@ Results = tuple[tuple[int, int], ...]  # an input, and the operation whose resul
 
 _WITH_OUT = {
     **{name: f"torch.{name}({{0}}" for name in ("sqrt", "sign", "abs")},
+    **{f"full {name}": f"torch.{name}({{0}}, {{1}}" for name in ("maximum", "minimum")},
     "+": "torch.add({0}, {1}",
     "-": "torch.sub({0}, {1}",
     "*": "torch.mul({0}, {1}",

@@ -121,16 +121,15 @@ class Packer:
             return step_backend(backend)
         with torch.no_grad():
             for index, group in enumerate(groups):
-                params: list[Any]
                 if has_fused_kernel(backend):
-                    params = fused_step(backend, group)
+                    params: list[Any] = fused_step(backend, group)
                 else:
                     params = [param for param in group["params"] if param.grad is not None]
                 if params and self.names != {}:
                     params = self._step_packs(backend, index, group, params)
                 if params:
                     rest = {**group, "params": params}
-                    if self.names == {} and not any(param.grad.is_sparse for param in params):
+                    if self.names == {} and not any(p.grad.is_sparse for p in rest["params"]):
                         rest["foreach"] = True  # SGD's, which torch does not choose on a CPU
                     step_backend(restricted(backend, rest, backend.state))
 

@@ -191,7 +191,9 @@ def _noted(name: str) -> Callable[..., Array]:
         known = name == "where" and not isinstance(arguments[0], Term)
         if not terms or (known and terms[0].sketch.folding):
             return getattr(Tensors, name)(xp, *arguments)
-        return terms[0].sketch.note("choose" if known else name, *arguments)
+        full = len(arguments) == 2 and all(isinstance(each, Scaled) for each in arguments)
+        noted = f"full {name}" if full else "choose" if known else name
+        return terms[0].sketch.note(noted, *arguments)
 
     return method
 

@@ -25,7 +25,8 @@ def test_results_fill_in_and_a_trial_opens_in_live_training(tmp_path):
         expect(lab.plot(1).locator(".legend")).to_contain_text("Lion")
 
         lab.press("Parallel coordinates")
-        expect(lab.plot(1).locator(".scatterlayer .trace")).to_have_count(17)  # and a key
+        expect(lab.plot(1).locator(".scatterlayer .trace")).to_have_count(16)
+        expect(lab.plot(1).locator(".colorbar")).to_be_visible()
         lab.press("Heat map")
         first = wait_for(lambda: lab.heights(1))
         lab.choose("of", "Lion")
