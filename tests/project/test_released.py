@@ -22,10 +22,11 @@ def test_a_released_name_keeps_its_path_methods_and_arguments(path):
     for member, arguments in RELEASED[path].items():
         found = getattr(thing, member) if member else thing
         if then := arguments.split():
-            now = inspect.signature(found).parameters
-            by_place = [n for n, p in now.items() if n != "self" and p.kind != p.KEYWORD_ONLY]
-            assert set(then) <= now.keys(), member
-            assert by_place[: len(then)] == then[: len(by_place)], member
+            now = {k: v for k, v in inspect.signature(found).parameters.items() if k != "self"}
+            if all(each.kind == each.KEYWORD_ONLY for each in now.values()):  # they have no order
+                assert set(then) <= now.keys(), member
+            else:
+                assert list(now)[: len(then)] == then, member
 
 
 def test_an_old_path_is_the_new_module_in_every_form_of_import():
