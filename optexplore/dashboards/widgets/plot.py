@@ -52,7 +52,7 @@ def encode(value: Any) -> Any:
         return {key: encode(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [encode(item) for item in value]
-    return value
+    return value.item() if isinstance(value, np.generic) else value
 
 # %% ../../../nbs/dashboards/widgets/plot.ipynb #2b26045d
 class Library(anywidget.AnyWidget):
