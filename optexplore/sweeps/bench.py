@@ -41,10 +41,8 @@ class Bench:
         ready_executor(executor, device)
         self.task, self.config, self.terms, self.executor = task, config, terms, executor
         # A cluster's workers may have a card that this machine lacks.
-        self.device, self.target = (
-            device,
-            pick_device(device if executor is None or device == "cpu" else "auto"),
-        )
+        self.device = device
+        self.target = pick_device(device if executor is None or device == "cpu" else "auto")
         self.local = self.target if executor is None else for_a_look(self.target)
         self.memory = positive("memory_mb", memory_mb) * 2**20
         built_in = task.recipe is not None and not task.recipe[1].keys() & {"path", "folder"}

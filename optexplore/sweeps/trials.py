@@ -95,10 +95,9 @@ def train_alone(
         for name, value in evaluate(trainer).items():
             curves.setdefault(name, []).append(value)
 
-    trainer.opt.measure_grad_norm, trainer.opt.packer = (
-        False,
-        trainer.opt.packer if packed else None,
-    )
+    trainer.opt.measure_grad_norm = False
+    if not packed:
+        trainer.opt.packer = None
     validating = at_steps(set(terms.checkpoints if task.valid else ()), validate)
     try:
         train(trainer, range(terms.steps), Observer(losses), validating, ticking())
