@@ -1,6 +1,7 @@
 """Pretrained parts, adapters, compiled modules, and steps that the user takes."""
 
 import copy
+import gc
 import inspect
 import itertools
 import sys
@@ -345,7 +346,9 @@ def test_an_outside_optimizer_is_exact_or_says_so_when_the_run_is_made(cls, recw
     assert all(torch.equal(flat(twin.advance().model), flat(run.model)) for twin in twins)
 
 
-def test_interrupts_at_any_instant_of_validation_leave_no_trace():
+def test_interrupts_at_any_instant_of_validation_leave_no_trace(request):
+    gc.disable()  # an interrupt inside one of the collector's callbacks would never reach the run
+    request.addfinalizer(gc.enable)
     task, config = ox.Task(classifier(), (X, Y), (X, Y), loss_fn=loss_fn), ox.ScheduleFreeAdamW()
     run, calm = (ox.Run(task, config, 999, device="cpu").advance(1) for _ in range(2))
     for instant in itertools.count(1, 5):
