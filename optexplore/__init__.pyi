@@ -8,11 +8,14 @@ from .dashboards.app import app as app
 from .dashboards.arena import Arena as Arena
 from .dashboards.explorer import LandscapeExplorer as LandscapeExplorer
 from .dashboards.live_training.board import LiveTraining as LiveTraining
+from .dashboards.monitor import Monitor as Monitor
 from .dashboards.race_playground.board import Playground as Playground
 from .dashboards.schedule_designer.board import ScheduleDesigner as ScheduleDesigner
 from .dashboards.watch import watch as watch
 from .errors import OptexploreError as OptexploreError
 from .integrations.fastai import for_fastai as for_fastai
+from .integrations.lightning import LightningRecorder as LightningRecorder
+from .integrations.transformers import TrainerRecorder as TrainerRecorder
 from .optim.base import OptimizerConfig as OptimizerConfig
 from .optim.groups import Group as Group
 from .optim.knobs import Knob as Knob
@@ -67,6 +70,8 @@ from .problems.task import Task as Task
 from .problems.task_catalog import task as task, tasks as tasks
 from .races.race import race as race, tune as tune
 from .races.stability import stability_map as stability_map
+from .recording.recorder import record as record
+from .recording.recording import load_recording as load_recording
 from .runs.diff import diff as diff
 from .runs.run import Run as Run
 from .sweeps.comparing.compare import compare as compare

@@ -31,6 +31,9 @@ class Trained(Protocol):
     def task(self) -> Task: ...
     @property
     def step(self) -> int: ...
+
+    @property
+    def earliest(self) -> int: ...
     def trainers_at(self, steps: Iterable[int]) -> Iterator[Trainer]: ...
 
 
@@ -47,6 +50,10 @@ class Earlier:
     @property
     def task(self) -> Task:
         return self.whole.task
+
+    @property
+    def earliest(self) -> int:
+        return self.whole.earliest
 
     def trainers_at(self, steps: Iterable[int]) -> Iterator[Trainer]:
         return self.whole.trainers_at(steps)

@@ -41,8 +41,10 @@ def room_for(model: nn.Module, share: float = 1) -> int:
     return max(4, min(MOST_STOPS, int(share * TRAIL_BYTES / max(1, size))))
 
 
-def stops_for(last: int, room: int) -> list[int]:
-    """At most `room` steps from 0 to `last`."""
+def stops_for(last: int, room: int, first: int = 0) -> list[int]:
+    """At most `room` steps from `first` to `last`."""
+    if first:
+        return [first + step for step in stops_for(max(0, last - first), room)]
     stride = 1 << (last // room // 2).bit_length()
     while True:
         early = (stride >> halvings for halvings in range(1, 1 + room // 8))
@@ -52,11 +54,10 @@ def stops_for(last: int, room: int) -> list[int]:
         stride *= 2
 
 
-def extend(trail: Trail, step: int, model: nn.Module, room: int) -> None:
+def extend(trail: Trail, step: int, model: nn.Module, room: int, first: int = 0) -> None:
     """Keep the weights of a run that is training if a longer trail will want them."""
-    if step % (1 << (step // room // 2).bit_length()) == 0 and step in (
-        wanted := stops_for(step + 1, room)
-    ):
+    stride = 1 << ((step - first) // room // 2).bit_length()
+    if (step - first) % stride == 0 and step in (wanted := stops_for(step + 1, room, first)):
         trail[step] = stop_at(model)
         for old in trail.keys() - wanted:
             del trail[old]
@@ -74,7 +75,7 @@ def gather(run: Trained, known: Trail, steps: Sequence[int]) -> Trail:
 def follow(run: Trained, trail: Trail, share: float = 1) -> Trail:
     """Bring `trail` up to the run's present step, and return it in order."""
     (now,) = run.trainers_at([run.step])
-    steps = stops_for(run.step, room_for(now.model, share))
+    steps = stops_for(run.step, room_for(now.model, share), run.earliest)
     for step in trail.keys() - steps:
         del trail[step]
     return gather(run, trail, steps)

@@ -95,6 +95,7 @@ class LandscapeExplorer(JobBoard[ExplorerHost, ExplorerReport]):
         self.window: Window | None = None
         self._drawn: object = None
         self._last = runs[0].step if walked else None
+        self._first = runs[0].earliest if walked else 0
         self._several = isinstance(source, list | tuple)
         _assemble(self, task, planes, directions, looking)
         self.restart()
@@ -165,6 +166,7 @@ def _assemble(
     board.panel = ConfigPanel(looking, board._look)
     board.view_menu = parts.tabs([("Contours", "contours"), ("3-D", "3-D")], board._redraw)
     board.scrubber = widgets.IntSlider(board._last, max=board._last or 0, continuous_update=False)
+    board.scrubber.min = board._first
     board.scrubber.description = "Step"
     board.scrubber.style.description_width = "initial"
     board.scrubber.tooltip = "The step whose weights the plane passes through"

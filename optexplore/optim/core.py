@@ -53,6 +53,7 @@ class Core(torch.optim.Optimizer, Generic[OptionsT]):
     resumed_averaged = False  # whether `set_aside` came from a checkpoint
     loaded_rates: list[float] | None = None  # from a load until the next step
     late_schedulers: frozenset[LRScheduler] = frozenset()
+    clipped: list[dict[str, Any]] | None = None  # groups to clip, if not its own in their order
     packer: Packer | None = None  # without one, a rule is applied a tensor at a time
 
     def __init__(

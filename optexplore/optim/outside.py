@@ -19,7 +19,7 @@ from . import knobs
 from .base import OptimizerConfig
 from .config import as_meant
 from .generated import generate, type_from_default
-from .names import class_path
+from .names import class_path, descendants
 
 # %% ../../nbs/optim/outside.ipynb #03b63e46
 def _options(cls: type) -> dict[str, inspect.Parameter]:
@@ -107,7 +107,10 @@ def config_class(cls: Any, name: str | None = None) -> type[Outside]:
 @functools.cache
 def _config_class(cls: type[torch.optim.Optimizer], name: str) -> type[Outside]:
     fields = {option.name: _field(option) for option in _options(cls).values()}
-    variables = {"source": cls, "torch_class": cls, "arguments": tuple(fields)}
+    variables: dict[str, Any] = {"source": cls, "torch_class": cls, "arguments": tuple(fields)}
+    for ours in descendants(OptimizerConfig):  # the same algorithm has the same theory
+        if ours.torch_class is cls and ours.__module__.startswith("optexplore.optim.rules"):
+            variables["theory"] = ours.theory
     if issubclass(cls, torch.optim.Rprop):
         fields["lr"] = (Annotated[knobs.Rate, knobs.Knob("The first step", live=False)], 1e-2)
     fields.setdefault("lr", (None, None))

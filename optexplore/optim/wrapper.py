@@ -144,7 +144,8 @@ def _step(opt: Optimizer, closure: Callable[[], Any] | None) -> Any:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        norm = clipping.clip(opt.param_groups, opt.steering.limits(), opt.measure_grad_norm)
+        groups = opt.clipped or opt.param_groups
+        norm = clipping.clip(groups, opt.steering.limits(), opt.measure_grad_norm)
         if not losses:
             latest = opt._next_loss if loss is None else loss
             opt.last_loss = latest.detach() if isinstance(latest, torch.Tensor) else latest

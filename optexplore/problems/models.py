@@ -67,7 +67,8 @@ def copy_module(
         recurrent.flatten_parameters()  # cuDNN wants them in one block, which a copy is not
     for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
         for hook in (theirs._backward_hooks or {}).values() if ours.requires_grad else ():
-            ours.register_hook(hook)  # such as a pruning mask; `deepcopy` drops them
+            if not hasattr(hook, "only_watches"):  # as a recorder's does
+                ours.register_hook(hook)  # such as a pruning mask; `deepcopy` drops them
     return twin
 
 # %% ../../nbs/problems/models.ipynb #d9f31ec8

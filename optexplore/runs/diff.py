@@ -64,7 +64,9 @@ def _differences(a: dict[str, Any], b: dict[str, Any]) -> dict[str, tuple[Any, A
 
 
 def _recipe(run: Run) -> dict[str, Any]:
-    edits = [(edit.step, edit.optimizer or edit.changes, edit.group) for edit in run.edits]
+    edits = [
+        (edit.step, edit.optimizer or edit.course or edit.changes, edit.group) for edit in run.edits
+    ]
     setup = {key: value for key, value in asdict(run.setup).items() if key != "snapshot_mb"}
     return {"task": run.task.name, **run.timeline.config.to_dict(), **setup, "edits": edits}
 
@@ -75,8 +77,10 @@ def diff(a: Run, b: Run) -> Diff:
         if not isinstance(run, Run):
             raise OptexploreError(f"diff compares two runs, and {brief(run)} is not one.")
     columns = ["loss", "lr", "grad_norm"]
-    ours, theirs = (run.history[columns].to_numpy()[: min(a.step, b.step)] for run in (a, b))
+    tables = (run.timeline.history.table()[columns] for run in (a, b))
+    ours, theirs = (table.to_numpy()[: min(a.step, b.step)] for table in tables)
     same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+    same[: max(a.earliest, b.earliest)] |= np.isnan(ours + theirs)[: max(a.earliest, b.earliest)]
     with np.errstate(all="ignore"):
         gaps = np.where(same, 0.0, abs(ours - theirs) / np.maximum(abs(ours), abs(theirs)))
     config = _differences(_recipe(a), _recipe(b))

@@ -58,6 +58,15 @@ class History:
     def __len__(self) -> int:
         return len(self.columns["loss"].steps)
 
+    @classmethod
+    def unknown(cls, steps: int) -> "History":
+        """The history of some steps that were taken elsewhere."""
+        history = cls()
+        for series in history.columns.values():
+            series.steps.extend(range(steps))
+            series.values.extend(array("d", [math.nan]) * steps)
+        return history
+
     def note(self, step: int, values: Numbers) -> None:
         """Queue one step's values, without waiting for them."""
         self.pending.append((step, values))

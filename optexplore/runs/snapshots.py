@@ -8,7 +8,7 @@ __all__ = ['MOST', 'Snapshot', 'capture', 'least_size', 'restore', 'thinned']
 # %% ../../nbs/runs/snapshots.ipynb #70e9deda
 import functools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -33,6 +33,12 @@ class Snapshot:
     scaler: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)  # from modules' `get_extra_state`
 
+    on_disk: ClassVar[bool] = False  # such a one takes no memory, and is never dropped
+
+    def loaded(self) -> "Snapshot":
+        """This snapshot, with its contents in memory."""
+        return self
+
     @functools.cached_property
     def size(self) -> int:
         """Its bytes."""
@@ -45,7 +51,7 @@ def capture(trainer: Trainer, step: int, edits: int) -> Snapshot:
     trainer.frozen.turn_to(trainer.model)
     tensors = model_state.copy_out(trainer.model, trainer.frozen.initial)
     extra = model_state.extra_state(trainer.model)
-    if step == edits == 0:
+    if step == edits == 0 and not trainer.opt.state:
         return Snapshot(0, 0, tensors, extra=extra)
     state = checkpoint.save_state(trainer.opt, "cpu")
     if trainer.device.type != "cpu":  # an outside class may keep more, such as attributes
@@ -63,22 +69,21 @@ def least_size(trainer: Trainer) -> int:
 def restore(trainer: Trainer, snapshot: Snapshot, config: OptimizerConfig) -> None:
     """Go back to a snapshot, which was taken under `config`."""
     initial, params = trainer.frozen.initial, dict(learnable(trainer.model).named_parameters())
+    snapshot = snapshot.loaded()
     trainer.frozen.check()
     own = params.keys() & initial.keys() - trainer.frozen.held_by(trainer.model)
     tensors = {name: initial[name] for name in own} | snapshot.tensors
     model_state.put_back(trainer.model, tensors, snapshot.extra, trainer.device)
-    trainer.use(config, 0)
+    trainer.resume(config, snapshot.step, snapshot.optimizer)
     trainer.scaler = new_scaler(trainer)
-    if snapshot.optimizer is not None:
-        trainer.opt.load_state_dict(snapshot.optimizer)
     if trainer.scaler and snapshot.scaler:
         trainer.scaler.load_state_dict(snapshot.scaler)
 
 # %% ../../nbs/runs/snapshots.ipynb #e38b4c66
 def thinned(snapshots: list[Snapshot], budget: int) -> list[Snapshot]:
     """The snapshots to keep, within `budget` bytes."""
-    kept, sizes = list(snapshots), [0, *(snapshot.size for snapshot in snapshots[1:])]
-    now = kept[-1].step
+    kept = [snapshot for snapshot in snapshots if not snapshot.on_disk]
+    sizes, now = [0, *(snapshot.size for snapshot in kept[1:])], kept[-1].step
 
     def harm(index: int) -> float:
         return (kept[index + 1].step - kept[index - 1].step) / (now - kept[index].step + 1)
@@ -86,4 +91,4 @@ def thinned(snapshots: list[Snapshot], budget: int) -> list[Snapshot]:
     while len(kept) > 1 and (len(kept) > MOST or sum(sizes) > budget):
         index = min(range(1, len(kept) - 1), key=harm, default=-1)
         del kept[index], sizes[index]
-    return kept
+    return [snapshot for snapshot in snapshots if snapshot.on_disk or snapshot in kept]

@@ -46,6 +46,11 @@ class RunState:
         return self.timeline.ends[-1]
 
     @property
+    def earliest(self) -> int:
+        """How far back it can go with no gap: 0, unless it is from a checkpoint or a recording."""
+        return self.timeline.earliest(self.step)
+
+    @property
     def setup(self) -> Setup:
         """The seed and the other options that it was made with."""
         return self.timeline.trainer.setup
@@ -79,6 +84,16 @@ class RunState:
         return not self.timeline.doubt
 
     @property
+    def doubt(self) -> str:
+        """If it is not `exact`: the first step that differs, by how much, and likely reasons."""
+        return self.timeline.doubt
+
+    @property
+    def checked(self) -> list[range]:
+        """For a replay, the steps that were compared with the recording's checksums."""
+        return list(self.timeline.checked)
+
+    @property
     def optimizer(self) -> Optimizer[OptimizerConfig]:
         """The run's optimizer, to look at. Steer it through `run.set`, so that edits are logged."""
         return self.timeline.settled().opt
@@ -96,7 +111,8 @@ class RunState:
     @property
     def history(self) -> pd.DataFrame:
         """A row per step: its loss before the update, and any validation after it."""
-        return self.timeline.history.table()
+        table, start = self.timeline.history.table(), self.timeline.snapshots[0].step
+        return table[start:] if start and table.lr[:start].isna().all() else table
 
     @property
     def layers(self) -> pd.DataFrame:

@@ -119,7 +119,7 @@ def test_a_diverged_branch_comes_back_diverged(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*bit for bit", "ignore:The data of")
 def test_saved_folders_of_every_version_open(tmp_path):
     task, saved = ox.task("digits-mlp"), DATA / "saved"
-    for version in (1, 2):
+    for version in (1, 2, 3):
         session, _ = resumed(saved / f"autosave-v{version}", task)
         assert session.names() == ["Adam", "SGD lr=0.05, from step 5"]
         assert [branch.run.step for branch in session.branches] == [12, 9]

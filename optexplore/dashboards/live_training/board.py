@@ -29,6 +29,7 @@ from ...optim.config import Config
 from ...optim.registry import OptimizerLike
 from ...problems import task_catalog
 from ...problems.task import Task
+from ...runs.files.script import configs_of
 from ...runs.run import Run
 from ...storage import PathLike, unused_path
 from ...worker.hosts.autosave import Autosave
@@ -66,7 +67,7 @@ class LiveTraining(Commands):
     Parameters
     ----------
     task, optimizer
-        A task and an optimizer's config, or their names.
+        A task and an optimizer's config, or their names. Or a `Run`, such as a replayed recording.
     start
         Whether to begin training at once.
     pace
@@ -83,7 +84,7 @@ class LiveTraining(Commands):
 
     def __init__(
         self,
-        task: Task | str = "digits-mlp",
+        task: Task | str | Run = "digits-mlp",
         optimizer: OptimizerLike | None = None,
         *,
         start: bool = True,
@@ -94,9 +95,7 @@ class LiveTraining(Commands):
         **options: Any,
     ) -> None:
         super().__init__()
-        self.task = task_catalog.task(task)
-        self.configs = [default_config() if optimizer is None else registry.optimizer(optimizer)]
-        self.options = run_options(options, self.task)
+        _take_up(self, task, optimizer, options)
         _check_numbers(pace=pace or 0, autosave_every=autosave_every)
         root = None if isinstance(autosave, bool) else autosave
         self.autosave = Autosave(self.task, root, autosave_every) if autosave else None
@@ -110,7 +109,7 @@ class LiveTraining(Commands):
         self.restart(resume=False)
         if self.autosave:
             _list_earlier(self)
-        if start:
+        if start and (self.origin is None or self.origin.status == "ready"):
             self.ask(Session.play, True)
 
     def begin(self, optimizer: OptimizerLike, **options: Any) -> None:
@@ -144,7 +143,7 @@ class LiveTraining(Commands):
 
     def _host(self) -> partial[Session]:
         made = partial(Session, task=self.task, optimizer=self.configs[0])
-        return partial(made, options=self.options, autosave=self._keeper)
+        return partial(made, options=self.options, autosave=self._keeper, origin=self.origin)
 
     def _refused(self, error: BaseException) -> None:
         control = self.panel.controls.get(getattr(error, "field", None) or "")
@@ -179,6 +178,25 @@ class Below:
             self.live.begin(config, **options)
 
 # %% ../../../nbs/dashboards/live_training/board.ipynb #b070b168
+def _take_up(
+    live: LiveTraining,
+    given: Task | str | Run,
+    optimizer: OptimizerLike | None,
+    options: dict[str, Any],
+) -> None:
+    if not isinstance(given, Run):
+        live.origin, live.task = None, task_catalog.task(given)
+        live.configs = [default_config() if optimizer is None else registry.optimizer(optimizer)]
+        live.options = run_options(options, live.task)
+    elif optimizer is not None or options:
+        raise OptexploreError(
+            "A run has its optimizer and options already. To change one, fork it."
+        )
+    else:
+        live.origin, live.task, live.options = given, given.task, {"device": given.device}
+        live.configs = [given.config, *configs_of(given.timeline)]
+
+
 def _slide(live: LiveTraining, config: Config, name: str) -> None:
     live._fork_at_cursor()
     live._edits = [live.ask(Session.set, {name: config.get(name)})]
@@ -285,7 +303,7 @@ def _assemble(live: LiveTraining, pace: float, view: str) -> None:
             lambda: live.follow_code(lambda: live.report.script if live.report else ""),
         ),
         button("Save", "Save this branch", partial(_save_clicked, live)),
-        button("Reset", "Back to step 0 and the first settings. It can be undone", live.reset),
+        button("Reset", "Back to the start and the first settings. It can be undone", live.reset),
     )
     toolbar = [
         live.start_button,
@@ -296,6 +314,7 @@ def _assemble(live: LiveTraining, pace: float, view: str) -> None:
     ]
     live.notes += [
         _earlier_row(live),
+        Note(live.origin.doubt if live.origin else "", "ox-problem"),
         Note(f"This run cannot be rewound: {limit}." if limit else ""),
     ]
     stage = [
@@ -334,7 +353,7 @@ def _draw(live: LiveTraining, report: Report) -> None:
                 report.settings, keep_messages=bool(before and before.epoch == report.epoch)
             )
         parts.offer(live.optimizer_menu, registry.optimizers(), report.config.name)
-        live.timeline.max = report.steps
+        live.timeline.max, live.timeline.min = report.steps, report.earliest
         if live.cursor is None:  # or a report could pull the handle back while it is dragged
             live.timeline.value = report.step
     live.panel.show_rate(report.rate_title, report.rate)

@@ -82,7 +82,8 @@ class Commands(Results):
 
     def rewind(self, step: int) -> None:
         """Pause, and put the cursor at a step of the active branch."""
-        self.cursor = max(0, step) if self.report and step < self.report.step else None
+        report = self.report
+        self.cursor = max(report.earliest, step) if report and step < report.step else None
         self.ask(Session.rewind, self.cursor)
 
     def select(self, index: int) -> None:

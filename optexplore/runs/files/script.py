@@ -13,7 +13,7 @@ import torch
 from ...optim.base import OptimizerConfig
 from ...optim.code import call, preamble, to_code
 from ...problems.task import Task
-from ..timeline import Edit, Timeline
+from ..timeline import RESTART, Edit, Timeline
 
 _OWN_TASK = '''
 def make_task():
@@ -21,6 +21,12 @@ def make_task():
     raise NotImplementedError("Return your ox.Task here.")
 
 '''
+_OWN_RUN = """
+def make_run():
+    # FILL IN: return the run at step {:,} from which this one began. It was made by
+    # {}
+    raise NotImplementedError("Return that run here.")
+"""
 _A_MODULE = """
 
     Its model was passed as a module, so the run began at that module's weights, which the seed does
@@ -49,6 +55,10 @@ def configs_of(timeline: Timeline) -> list[OptimizerConfig]:
 def opening(task: Task, timelines: list[Timeline]) -> list[str]:
     """The imports for some runs, and the lines that make their `task`."""
     imports = preamble(config for timeline in timelines for config in configs_of(timeline))
+    if origin := timelines[0].origin:
+        switches = (config for timeline in timelines for config in configs_of(timeline)[1:])
+        call_made = " ".join(origin.code.split())
+        return [preamble(switches), _OWN_RUN.format(origin.step, call_made)]
     if task.recipe is not None:
         return [imports, f"task = {task_code(task)}"]
     caveat = _A_MODULE if isinstance(task.model, torch.nn.Module) else ""
@@ -63,10 +73,14 @@ def steps_of(timeline: Timeline, device: torch.device) -> list[str]:
     usual = {"accumulate": 1, "precision": "fp32", "deterministic": False, "compile": False}
     options = {name: getattr(setup, name) for name in usual if getattr(setup, name) != usual[name]}
     options |= {"steps": setup.planned_steps, "seed": setup.seed, "eval_every": setup.eval_every}
-    lines.append(f"config = {to_code(timeline.config)}")
-    lines.append(f"run = {call('ox.Run', 'task', 'config', **options, device=device.type)}")
+    edits, done = [edit for edit in edits if edit.course != RESTART], 0
+    if timeline.origin:
+        done = min(timeline.origin.step, timeline.step, *(edit.step for edit in edits))
+        lines.append(f"run = make_run().fork(at={done})")
+    else:
+        lines.append(f"config = {to_code(timeline.config)}")
+        lines.append(f"run = {call('ox.Run', 'task', 'config', **options, device=device.type)}")
     lines += [f"run.extend({after - before})" for before, after in pairwise(timeline.ends)]
-    done = 0
     for step, together in groupby(edits, key=lambda edit: edit.step):
         lines += [f"run.advance({step - done})"] * (step > done) + list(map(_edit_line, together))
         done = step
@@ -74,7 +88,7 @@ def steps_of(timeline: Timeline, device: torch.device) -> list[str]:
         lines.append("run.advance()")
     elif timeline.step > done:
         lines.append(f"run.advance({timeline.step - done})")
-    if timeline.trainer.task.recipe is None and len(timeline.history):
+    if timeline.trainer.task.recipe is None and len(timeline.history) and not timeline.origin:
         first = timeline.history.columns["loss"].values[0]
         lines.append(_CHECK.format(first, max(1e-4 * abs(first), 1e-9)))
     return lines

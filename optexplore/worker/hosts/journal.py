@@ -9,7 +9,7 @@ __all__ = ['NAME', 'VERSION', 'Entry', 'Journal', 'weights_file', 'journal_text'
 import json
 import math
 import zipfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,7 +21,13 @@ from ...optim.base import OptimizerConfig
 from ...runs.devices import pick_device
 from ...runs.diff import diff
 from ...runs.files.record import SavedEdit, SavedSetup, blaming
-from ...runs.files.saved_runs import config_from, modules_of, shapes_of
+from optexplore.runs.files.saved_runs import (
+    config_from,
+    edit_as_data,
+    edit_from,
+    modules_of,
+    shapes_of,
+)
 from ...runs.packing import described
 from ...runs.run import Run, run_around
 from ...runs.sameness import environment_of
@@ -29,7 +35,7 @@ from ...runs.stepping.trainer import Setup
 from ...runs.timeline import Edit, begin
 from .branches import Branch
 
-NAME, VERSION = "branches.json", 2
+NAME, VERSION = "branches.json", 3
 
 # %% ../../../nbs/worker/hosts/journal.ipynb #19a29cc9
 class Entry(BaseModel):
@@ -72,14 +78,12 @@ def journal_text(branches: list[Branch], active: int) -> str:
     for branch in branches:
         line, losses = branch.run.timeline, branch.run.timeline.history.columns["loss"].values
         entry = {"config": described(line.config), "setup": asdict(branch.run.setup)}
-        edits = [
-            vars(e) | {"optimizer": e.optimizer and described(e.optimizer)} for e in line.edits
-        ]
+        edits = list(map(edit_as_data, line.edits))
         place = {key: getattr(line, key) for key in ("ends", "step", "diverged_at")}
         fork = {
             "parent": branch.parent,
             "origin": branch.origin,
-            "loss": losses[-1] if losses else None,
+            "loss": losses[-1] if losses and math.isfinite(losses[-1]) else None,
         }
         entries.append({**entry, "edits": edits, **place, **fork})
     run = branches[0].run
@@ -126,8 +130,8 @@ def objection(journal: Journal, run: Run) -> str:
 # %% ../../../nbs/worker/hosts/journal.ipynb #fcd2f172
 def _leads_to(run: Run, edits: list[Edit]) -> bool:
     """Whether the edits of a run and of the log agree, as far as both have got."""
-    ours = [(e.step, e.changes, e.optimizer is None) for e in run.edits]
-    theirs = [(e.step, e.changes, e.optimizer is None) for e in edits]
+    ours = [(e.step, e.changes, e.course, e.optimizer is None) for e in run.edits]
+    theirs = [(e.step, e.changes, e.course, e.optimizer is None) for e in edits]
     later = theirs[len(ours) :]
     return ours[: len(theirs)] == theirs[: len(ours)] and all(
         step >= run.step for step, *_ in later
@@ -139,7 +143,7 @@ def _catch_up(run: Run, entry: Entry, edits: list[Edit]) -> Run:
     replays = not run.task.train.limit  # a stream goes on from its saved weights
     for edit in edits[len(run.edits) :]:
         run.advance(max(0, edit.step - run.step) * replays, progress=False)
-        run.timeline.edit(Edit(run.step, edit.changes, edit.group, edit.optimizer))
+        run.timeline.edit(replace(edit, step=run.step))
     end = entry.step if entry.diverged_at is None else entry.diverged_at + 1
     return run.advance(max(0, end - run.step) * replays, progress=False)
 
@@ -156,6 +160,14 @@ def _starting_point(entry: Entry, edits: list[Edit], earlier: list[Branch]) -> R
     return None
 
 
+def _forked_from(origin: Run, entry: Entry, edits: list[Edit]) -> Run:
+    """The run that a session began with, up to where a branch's log parts from it."""
+    parting = [e.step for e in edits if e not in origin.edits]
+    parting += [e.step - 1 for e in origin.edits if e not in edits]
+    step = max(origin.earliest, min(origin.step, entry.step, *parting))
+    return origin.fork(step, later_edits=False)
+
+
 def _placed(run: Run, entry: Entry, earlier: list[Branch]) -> Branch:
     if entry.origin is not None or not earlier:
         return Branch(run, entry.parent, min(entry.origin or 0, run.step))
@@ -167,7 +179,11 @@ def _placed(run: Run, entry: Entry, earlier: list[Branch]) -> Branch:
 
 
 def restore(
-    folder: Path, like: Run, configs: list[OptimizerConfig], device: Device
+    folder: Path,
+    like: Run,
+    configs: list[OptimizerConfig],
+    device: Device,
+    origin: Run | None = None,
 ) -> tuple[list[Branch], int, list[str]]:
     """A folder's branches on the task of `like`, the active one's index, and any doubts."""
     journal, task = read_journal(folder), like.task
@@ -179,12 +195,7 @@ def restore(
     files = files if (folder / NAME).exists() else sorted(folder.glob("branch-*.oxrun"))
     branches, doubts = list[Branch](), []
     for entry, file in zip(journal.branches, files, strict=True):
-        switches = [
-            config_from(e.optimizer, configs, folder) if e.optimizer else None for e in entry.edits
-        ]
-        edits = [
-            Edit(e.step, e.changes, e.group, s) for e, s in zip(entry.edits, switches, strict=True)
-        ]
+        edits = [edit_from(saved, configs, folder) for saved in entry.edits]
         try:
             run = Run.load(file, task, configs, device) if file.exists() else None
         except OptexploreError as error:
@@ -193,6 +204,8 @@ def restore(
             run = None
             doubts.append(f"{error} Its branch was replayed.")
         run = run if run and _leads_to(run, edits) else _starting_point(entry, edits, branches)
+        if run is None and origin is not None:
+            run = _forked_from(origin, entry, edits)
         if run is None:
             config, setup = config_from(entry.config, configs, folder), entry.setup.model_dump()
             timeline = begin(task, config, Setup(**setup), pick_device(device))

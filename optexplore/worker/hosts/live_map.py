@@ -62,9 +62,10 @@ def mapped_step(run: Run) -> int:
 
 def calm_step(run: Run) -> int:
     """The present step, or if the loss has spiked and not come back, the last before that."""
-    first = max(0, run.step - 4000)  # so that the cost does not grow with the run
+    first = max(run.earliest, run.step - 4000)  # so that the cost does not grow with the run
     losses = run.timeline.history.columns["loss"].values
-    last = first + before_the_spike(losses[first : run.step], losses[0] if losses else 0) + 10
+    begun = losses[run.earliest : run.earliest + 1]
+    last = first + before_the_spike(losses[first : run.step], begun[0] if begun else 0) + 10
     return min(last, run.step) if run.status == "diverged" or last < run.step - 10 else run.step
 
 # %% ../../../nbs/worker/hosts/live_map.ipynb #c2d52487
@@ -140,7 +141,7 @@ def survey(branches: list[Branch], first: Branch, cursor: int | None, last: Char
     for each, end in ends.items():
         wanted = [
             s
-            for s in trails.stops_for(end, room)
+            for s in trails.stops_for(end, room, each.run.earliest)
             if s in known[each] or not each.run.task.train.limit
         ]
         walked.append(trails.gather(each.run, known[each], wanted))

@@ -60,6 +60,7 @@ class Report:
     columns: list[str]
     traces: list[Spec]
     script: str  # which repeats all that is drawn
+    earliest: int = 0  # how far back it can be rewound
     view: str = ""
     side: Picture | None = None
     finding: bool = False  # whether a range test is under way

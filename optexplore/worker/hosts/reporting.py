@@ -138,6 +138,7 @@ def report_of(session: Viewed) -> Report:
         side = awaited("This picture could not be made.", explain(error))
     (config, settings), clock = branches.settings_at(run, shown), run.optimizer.steering.clock
     rate = run.optimizer.rates[0] if session.cursor is None else history.columns["lr"].values[shown]
+    outside = run.optimizer.steering.dials[0].outside  # as under a recorded scheduler
     test, diverged = session.tests.get(session.branch), run.status == "diverged"
     suggestion = test.suggestion_for(session.branch, shown) if test else None
     traces = [
@@ -157,7 +158,7 @@ def report_of(session: Viewed) -> Report:
         config=config,
         settings=settings,
         rate=rate,
-        rate_title=rate_title(config, clock),
+        rate_title="Base learning rate" if outside else rate_title(config, clock),
         numbers=_numbers(session, rate),
         device=device_name(run.device),
         speed=session.speed,
@@ -165,12 +166,13 @@ def report_of(session: Viewed) -> Report:
         columns=[key for key in history.columns if isinstance(key, str)],
         traces=traces,
         script=script_of(session),
+        earliest=run.earliest,
         view=session.view,
         side=side,
         finding=session.testing is not None,
         suggestion=suggestion,
         suggested_setting=suggestion and setting_for(suggestion, config, clock, shown),
-        safe_step=branches.before_the_spike(history.columns["loss"].values) if diverged else None,
+        safe_step=branches.safe_step(run) if diverged else None,
         problem=session.problem or (branches.post_mortem(session.branch) if diverged else ""),
         autosaved=session.autosaved,
         warnings=list(session.warnings),

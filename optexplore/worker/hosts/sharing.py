@@ -132,7 +132,8 @@ class TimeSharing(Keeping):
     def advance(self, steps: int | None, until: Callable[[], bool]) -> None:
         def after_step() -> bool:
             if self.trail_room:
-                trails.extend(self.branch.trail, self.run.step, self.run.model, self.trail_room)
+                run = self.run
+                trails.extend(self.branch.trail, run.step, run.model, self.trail_room, run.earliest)
             return until()
 
         try:

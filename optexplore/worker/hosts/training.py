@@ -41,7 +41,9 @@ class Looking(Viewed):
 
     def rewind(self, step: int | None) -> None:
         """Pause, and show an earlier step of the active branch, or with None the present one."""
-        self.cursor = None if step is None or step >= self.run.step else max(0, step)
+        self.cursor = (
+            None if step is None or step >= self.run.step else max(self.run.earliest, step)
+        )
         self.set_running(False)
         self.aim()
 
@@ -91,11 +93,17 @@ class Session(Looking):
     """Some branches of a run, one of which is active."""
 
     def __init__(
-        self, task: Task, optimizer: OptimizerConfig, options: Options, autosave: Autosave | None
+        self,
+        task: Task,
+        optimizer: OptimizerConfig,
+        options: Options,
+        autosave: Autosave | None,
+        origin: Run | None = None,
     ) -> None:
         super().__init__(autosave)
         self.task, self.config, self.options = task, optimizer, options
-        run = Run(task, optimizer, **options)
+        self.origin = origin  # a run to begin with, in place of a new one
+        run = _first_run(self, optimizer, options)
         with contextlib.suppress(Exception):  # training will show what is wrong with the model
             self.cheap = is_cheap(run)
         _take_up(self, [Branch(run)], 0)
@@ -106,14 +114,14 @@ class Session(Looking):
 
     def start_with(self, config: OptimizerConfig, options: Options) -> Path | None:
         """Start again from step 0, with another config or other options."""
-        left = _start_over(self, [Branch(Run(self.task, config, **options))], 0)
+        left = _start_over(self, [Branch(_first_run(self, config, options))], 0)
         self.config, self.options = config, options
         return left
 
     def resume(self, folder: Path, configs: list[OptimizerConfig]) -> tuple[str, Path | None]:
         """Take up the branches in an autosave folder. Returns what came back, and as `reset`."""
         device = self.options.get("device", "auto")
-        branches, active, doubts = journal.restore(folder, self.run, configs, device)
+        branches, active, doubts = journal.restore(folder, self.run, configs, device, self.origin)
         left = _start_over(self, branches, active, folder)
         ends = (
             f"{name} up to step {b.run.step:,}"
@@ -175,6 +183,16 @@ class Session(Looking):
         self.run.save(path)
 
 # %% ../../../nbs/worker/hosts/training.ipynb #5c262cca
+def _first_run(session: Session, config: OptimizerConfig, options: Options) -> Run:
+    if (origin := session.origin) is None:
+        return Run(session.task, config, **options)
+    if config != origin.config:
+        return origin.fork(origin.earliest, config)
+    twin = origin.fork()
+    twin.timeline.diverged_at = origin.diverged_at
+    return twin
+
+
 def _activate(session: Session, index: int) -> None:
     lines = line_styles(each.run.config.name for each in session.branches)
     for branch, line in zip(session.branches, lines, strict=True):

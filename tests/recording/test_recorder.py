@@ -1,0 +1,337 @@
+"""What is recorded, and what happens to a script when recording goes wrong."""
+
+import copy
+import errno
+import io
+import shutil
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from helpers import DATA, refuses, wait_for
+from hypothesis import given, strategies as st
+from torch import nn
+from torch.utils import data
+
+import optexplore as ox
+from optexplore.recording import tape
+from recording.loops import X, Y, adam, alike, batches, loss_fn, mlp, recorded
+
+
+def test_the_numbers_are_the_loops_own(tmp_path):
+    model, truth = mlp(), []
+    opt = adam(model)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9)
+    with ox.record(model, opt, tmp_path, every=4) as rec:
+        drawn = rec.batches(list(batches(24)))
+        for step in range(12):
+            opt.zero_grad()
+            losses, before = [], model[0].weight.detach().clone()
+            for _ in range(2):
+                losses.append(loss_fn(model, next(drawn)))
+                losses[-1].backward()
+                rec.log(loss=losses[-1], twice=np.float32(2 * step))
+            norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
+            opt.step()
+            ratio = (model[0].weight - before).norm() / before.norm()
+            truth.append([sum(losses).item() / 2, 0.01 * 0.9**step, norm.item(), ratio.item()])
+            scheduler.step()
+            if step == 7:
+                rec.log(valid_accuracy=0.5, lr=3)
+    past, truth = ox.load_recording(tmp_path), np.array(truth)
+    assert np.allclose(past.history[["loss", "lr", "grad_norm"]], truth[:, :3])
+    assert past.history.twice.tolist() == list(range(0, 24, 2)) and len(drawn) == 24
+    assert past.history[["valid_accuracy", "logged_lr"]].dropna().to_dict("index").keys() == {7}
+    first = past.layers.query("layer == '0.weight'")
+    assert first.step.tolist() == [0, 3, 7, 9, 11] and np.allclose(
+        first.update_ratio, truth[first.step, 3]
+    )
+    assert past.status == "finished" and "Steps 0 to 12" in past._repr_html_() and past.plot().data
+
+
+@pytest.mark.parametrize("when", ["before backward", "before step", "after step"])
+def test_without_batches_a_number_still_finds_its_step(tmp_path, when):
+    model = mlp()
+    opt = adam(model)
+    with ox.record(model, opt, tmp_path) as rec:
+        for step, batch in enumerate(batches(5)):
+            opt.zero_grad()
+            actions = {"before step": loss_fn(model, batch).backward, "after step": opt.step}
+            for moment, action in {"before backward": bool, **actions}.items():
+                action()
+                rec.log(**{"loss": step} if moment == when else {})
+    past = ox.load_recording(tmp_path)
+    assert past.history.loss.tolist() == [0, 1, 2, 3, 4] and "rec.batches" in past.reason
+
+
+def test_facts(tmp_path):
+    model = mlp()
+    model.unused, model[0].bias.requires_grad = nn.Parameter(torch.ones(2)), False
+    opt = adam(model)
+    model[3] = nn.Linear(16, 2)
+    with pytest.warns(match="not in the model"), ox.record(model, opt, tmp_path) as rec:
+        for step, batch in enumerate(rec.batches(batches(12))):
+            loss_fn(model, batch).backward()
+            if step == 6:
+                opt.state.clear()
+            opt.step()
+    assert ox.load_recording(tmp_path).facts == {
+        "frozen": ["0.bias"],
+        "no_gradient": ["unused"],
+        "not_in_optimizer": ["3.weight", "3.bias"],
+        "stale_gradients": [1],
+        "state_restarted": [6],
+    }
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}])
+@pytest.mark.parametrize("to_none", [True, False])
+def test_a_scalers_skips_are_counted_and_replayed(tmp_path, options, to_none):
+    def half(model, batch):
+        with torch.autocast("cpu", torch.float16):
+            return loss_fn(model, batch)
+
+    def make():
+        return nn.Sequential(nn.BatchNorm1d(6), mlp())
+
+    def train(record):
+        torch.manual_seed(0)
+        model, skips = make(), 0
+        opt = torch.optim.Adam(model.parameters(), 0.01, **options)
+        scaler = torch.amp.GradScaler("cpu", 2.0**22, growth_interval=3)
+        rec = record(model, opt)
+        for batch in rec.batches(batches(30)) if rec else batches(30):
+            opt.zero_grad(to_none)
+            scale = scaler.get_scale()
+            scaler.scale(half(model, batch)).backward()
+            scaler.step(opt)
+            scaler.update()
+            skips += scaler.get_scale() < scale
+            if scaler.get_scale() >= scale or options:
+                last = copy.deepcopy(model), skips
+        return rec and rec.close(), *last
+
+    _, model, skips = train(lambda model, opt: ox.record(model, opt, tmp_path))
+    past = ox.load_recording(tmp_path)
+    assert past.history.skipped.sum() == skips > 4 and not past.facts
+    assert past.history.grad_norm[past.history.skipped == 0].max() < 10
+    run = past.replay(make(), half)
+    assert run.exact and alike(run.model, model) and alike(train(lambda *_: None)[1], model)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_loader_gives_what_it_would_have_and_its_indices_are_kept(tmp_path, options):
+    def two_epochs(wrap):
+        torch.manual_seed(0)
+        loader = data.DataLoader(data.TensorDataset(X, Y), 16, shuffle=True, **options)
+        return [batch for _ in range(2) for batch in wrap(loader)], torch.rand(1)
+
+    model = mlp()
+    opt = adam(model)
+    with ox.record(model, opt, tmp_path) as rec:
+        ours, after = two_epochs(lambda loader: (opt.step() or b for b in rec.batches(loader)))
+    theirs, state = two_epochs(iter)
+    shelf = ox.load_recording(tmp_path).shelf
+    assert torch.equal(after, state)
+    for step, (batch, truth) in enumerate(zip(ours, theirs, strict=True)):
+        assert torch.equal(batch[0], truth[0])
+        assert torch.equal(X[shelf.step(step).batches[0].rows], truth[0])
+
+
+def test_sparse_gradients_and_the_model_are_left_as_they_are(tmp_path):
+    def train(folder):
+        torch.manual_seed(0)
+        model = nn.Embedding(4, 3, sparse=True)
+        opt = torch.optim.SGD(model.parameters(), 0.1)
+        rec = folder and ox.record(model, opt, folder)
+        for rows in (rec.batches if rec else iter)(torch.randint(4, (20, 50))):
+            opt.zero_grad()
+            model(rows).sin().sum().backward()
+            opt.step()
+        torch.save([model, opt], io.BytesIO())
+        return model, rec and rec.close()
+
+    assert alike(train(tmp_path)[0], train(None)[0])
+
+
+@pytest.mark.parametrize("method", ["steps", "numbers", "snapshot", "event", "__init__"])
+def test_a_full_disk_is_one_warning(tmp_path, monkeypatch, method):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def train(folder):
+        torch.manual_seed(0)
+        model = mlp()
+        opt = adam(model)
+        with ox.record(model, opt, folder, budget_gb=1e-3) as rec:
+            for batch in rec.batches(batches(40)):
+                opt.zero_grad()
+                (loss := loss_fn(model, batch)).backward()
+                rec.log(loss=loss)
+                opt.step()
+        assert not opt._optimizer_step_pre_hooks
+        return model
+
+    truth = train(tmp_path / "a")
+    monkeypatch.setattr(tape.Tape, method, fail)
+    with pytest.warns(match="No space left") as said:
+        assert alike(train(tmp_path / "b"), truth)
+    with warnings.catch_warnings(action="error"):
+        assert len(said) == 1 and alike(train(tmp_path / "b"), truth)
+
+
+def test_bad_input(tmp_path):
+    model = mlp()
+    with (
+        ox.record(model, adam(model), tmp_path) as rec,
+        pytest.warns(match="not one number") as said,
+    ):
+        with refuses("Another recorder"):
+            ox.record(model, adam(model), tmp_path)
+        for _ in range(2):
+            rec.log(name="text", fine=1, nothing=None)
+    assert len(said) == 1 and ox.load_recording(tmp_path).history.empty
+    for arguments, message in {
+        (adam(model), model, tmp_path): "nn.Module",
+        (model, "adam", tmp_path): "needs an optimizer",
+        (model, adam(model), tmp_path / "recording.json"): "is a file",
+    }.items():
+        with refuses(message):
+            ox.record(*arguments)
+    with refuses("budget_gb"):
+        ox.record(model, adam(model), tmp_path, budget_gb=-1)
+    with refuses(f"These in it do: {tmp_path.name}|holds no recording"):
+        ox.load_recording(tmp_path / "rank-0")
+    (tmp_path / "recording.json").write_text('{"format": "optexplore.recording", "version": 2}')
+    for attempt in (ox.load_recording, lambda folder: ox.record(model, adam(model), folder)):
+        with refuses("newer optexplore"):
+            attempt(tmp_path)
+
+
+@dataclass
+class Graph:
+    x: torch.Tensor
+    y: torch.Tensor
+
+
+@pytest.mark.filterwarnings("ignore:.*curves only")
+def test_curves_only_with_the_reason(tmp_path):
+    graphs = {"data": [Graph(*b) for b in batches(20)], "loss": lambda m, g: loss_fn(m, (g.x, g.y))}
+    cases = {
+        "holds a Graph": graphs,
+        "too large": {"model": nn.Sequential(mlp(), nn.Linear(2, 9000)), "budget_gb": 2e-4},
+        "batches=False": {"batches": False},
+    }
+    for index, (reason, options) in enumerate(cases.items()):
+        _, past = recorded(tmp_path / str(index), **options)
+        assert past.history.loss.notna().sum() == 20 and past.replayable == []
+        assert not [*past.path.rglob("*.steps"), *past.path.rglob("*.safetensors")]
+        with refuses(reason):
+            past.replay(mlp(), loss_fn)
+
+
+def test_fsdp_gives_curves_and_says_so(tmp_path):
+    from torch.distributed.fsdp import fully_shard
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        torch.distributed.init_process_group(
+            "gloo", f"file://{tmp_path}/store", rank=0, world_size=1
+        )
+    try:
+        with pytest.warns(match="FSDP"):
+            _, past = recorded(tmp_path / "run", model=fully_shard(mlp()))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert past.history.loss.notna().sum() == 20 and "FSDP" in past.reason
+
+
+def test_the_budget_drops_old_steps_and_keeps_those_before_trouble(tmp_path):
+    def loss(model, batch):
+        return loss_fn(model, batch) + batch[2]
+
+    bumps = {150: 9.0, 420: float("nan")}
+    steps = [
+        (*batch, bumps.get(step, 0.0), torch.zeros(1000)) for step, batch in enumerate(batches(900))
+    ]
+    model, past = recorded(tmp_path, loss=loss, data=steps, budget_gb=0.005)
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*.*")) <= 5e6
+    kept = {step for span in past.replayable for step in span}
+    assert {*range(120, 151), *range(390, 421), *range(800, 900)} <= kept and not {
+        0,
+        280,
+        560,
+    } & kept
+    assert len(past.history) == 900 and "budget" in past.reason
+    run = past.replay(mlp(), loss)
+    assert run.exact and alike(run.model, model) and run.earliest == past.replayable[-1].start
+    assert run.fork(at=140).advance(11).history.loss.iloc[-1] == past.history.loss[150] > 9
+    with refuses("nothing was kept"):
+        run.fork(at=280)
+    with refuses("not kept"):
+        run.fork(at=140).advance()
+    assert ox.landscape(run, size=5, samples=16, path=True).paths.step.min() == run.earliest
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return recorded(tmp_path_factory.mktemp("whole"), 30, budget_gb=0.001, every=3)[1]
+
+
+@given(st.data())
+def test_a_folder_opens_wherever_its_files_are_cut_off(whole, tmp_path_factory, choices):
+    folder = shutil.copytree(whole.path, tmp_path_factory.mktemp("cut"), dirs_exist_ok=True)
+    for file in sorted(folder.glob("*/*/*")):
+        if file.suffix != ".safetensors" and choices.draw(st.booleans()):
+            file.write_bytes(file.read_bytes()[: choices.draw(st.integers(0, file.stat().st_size))])
+    past = ox.load_recording(folder)
+    known = past.history.loss.dropna()
+    assert known.equals(whole.history.loss[known.index]) and len(past.layers) <= len(whole.layers)
+    assert repr(past) and (not past.replayable or past.replay(mlp(), loss_fn).exact)
+
+
+def test_damage_is_named(whole, tmp_path):
+    folder = shutil.copytree(whole.path, tmp_path / "copy")
+    file = max(folder.rglob("*.steps"))
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    with refuses("damaged.*checksum"):
+        ox.load_recording(folder).replay(mlp(), loss_fn)
+
+
+def test_a_restart_continues_the_folder_and_overwrites_nothing(tmp_path):
+    first, _ = recorded(tmp_path, 12)
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
+    second, past = recorded(tmp_path, 8, model=copy.deepcopy(first))
+    assert all(file.read_bytes() == content for file, content in before.items())
+    assert past.history.step.tolist() == list(range(20)) and past.facts == {"state_restarted": [12]}
+    run = past.replay(mlp(), loss_fn)
+    assert run.exact and alike(run.model, second) and alike(run.fork(at=5).advance().model, second)
+    assert not alike(run.fork(at=5, later_edits=False).advance().model, second)
+    run.save(tmp_path / "saved")
+    assert alike(ox.Run.load(tmp_path / "saved", run.task).fork(at=3).advance().model, second)
+
+
+def test_it_can_be_read_while_the_script_is_busy_with_something_else(tmp_path):
+    def before(step, model, opt):
+        if step == 5:
+            wait_for(lambda: ox.load_recording(tmp_path).steps == 5)
+            past = ox.load_recording(tmp_path)
+            run = past.replay(model, loss_fn)
+            assert past.status == "recording" and run.exact and alike(run.model, model)
+
+    model, past = recorded(tmp_path, before=before)
+    assert alike(past.replay(mlp(), loss_fn).model, model)
+
+
+def test_the_samples_of_each_version_open():
+    past = ox.load_recording(DATA / "saved/recording-v1")
+    with warnings.catch_warnings(action="ignore"):  # another CPU rounds otherwise
+        run = past.replay(mlp(), loss_fn)
+        assert past.steps == 8 and np.allclose(
+            run.fork(at=0).advance().history.loss, past.history.loss
+        )
+        saved = ox.Run.load(DATA / "saved/run-v4.oxrun", run.task)
+    assert [str(edit) for edit in saved.edits] == ["the script restarted", "lr=0.005"]
+    assert np.allclose(saved.advance().history.lr, [0.01] * 6 + [0.005] * 2)

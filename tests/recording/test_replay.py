@@ -1,0 +1,269 @@
+"""A replay is an ordinary run, and says whether it is the recorded one."""
+
+import collections
+import copy
+
+import numpy as np
+import pytest
+import pytorch_optimizer
+import torch
+from helpers import refuses, settle
+from torch import nn
+
+import optexplore as ox
+from recording.loops import X, Y, adam, alike, batches, loss_fn, mlp, recorded
+
+TORCHS = "SGD Adam AdamW Adamax NAdam RAdam RMSprop Adagrad Adadelta ASGD Rprop Adafactor"
+OPTIMIZERS = {
+    name: lambda m, n=name: getattr(torch.optim, n)(m.parameters()) for name in TORCHS.split()
+}
+OPTIMIZERS |= {
+    "nesterov": lambda m: torch.optim.SGD(m.parameters(), torch.tensor(0.1), 0.9, nesterov=True),
+    "prodigy": lambda m: pytorch_optimizer.Prodigy(m.parameters()),
+    "ours": lambda m: ox.Lion(
+        lr=0.01, schedule="cosine", clip_norm=0.1, decay_bias_and_norm=False
+    ).build(m, 20),
+    "muon": lambda m: ox.Muon().build(m),
+    "schedule-free": lambda m: ox.ScheduleFreeAdamW().build(m),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_any_optimizer_from_any_snapshot(tmp_path, name):
+    model, past = recorded(tmp_path, make=OPTIMIZERS[name], budget_gb=0.0008)
+    run = past.replay(mlp(), loss_fn)
+    assert len(past.shelf.kept) > 2 and run.exact and run.checked == [range(20)]
+    assert alike(run.model, model) and alike(run.fork(at=3).advance().model, model)
+
+
+def test_lbfgs_and_a_closures_loss(tmp_path):
+    model = mlp()
+    opt = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=3)
+    with ox.record(model, opt, tmp_path) as rec:
+        for batch in rec.batches(batches(4)):
+
+            def closure(batch=batch):
+                opt.zero_grad()
+                (loss := loss_fn(model, batch)).backward()
+                return loss
+
+            last = opt.step(closure)
+    past = ox.load_recording(tmp_path)
+    assert past.history.loss[3] == last and alike(past.replay(mlp(), loss_fn).model, model)
+
+
+def scheduled(folder, factor=1.0, at=0, decay=0.1):
+    """The truth for a fork: the loop itself, with its rates scaled from a step on."""
+    torch.manual_seed(0)
+    model = mlp()
+    groups = [
+        {"params": model[0].parameters()},
+        {"params": model[3].parameters(), "weight_decay": 0},
+    ]
+    opt = torch.optim.AdamW(groups, weight_decay=0.1)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(opt, [0.04, 0.01], total_steps=31)
+    with ox.record(model, opt, folder) as rec:
+        for step, batch in enumerate(rec.batches(batches(30))):
+            for group in opt.param_groups if step >= at else ():
+                group["lr"] *= factor
+                group["weight_decay"] = group["weight_decay"] and decay
+            opt.zero_grad()
+            (loss := loss_fn(model, batch)).backward()
+            rec.log(loss=loss / 4)
+            opt.step()
+            scheduler.step()
+    return model, ox.load_recording(folder)
+
+
+def test_a_fork_follows_the_recorded_hyperparameters_times_its_changes(tmp_path):
+    run = scheduled(tmp_path / "a")[1].replay(mlp(), loss_fn)
+    fork = run.fork(at=11, lr=0.02, weight_decay=0.5).advance()
+    assert run.config.lr == 0.04 and alike(fork.model, scheduled(tmp_path / "b", 0.5, 11, 0.5)[0])
+    assert alike(fork.fork(at=15).advance().model, fork.model) and fork.exact
+    script = fork.to_script().replace(
+        'raise NotImplementedError("Return that run here.")', "return given"
+    )
+    exec(script, names := {"given": run})
+    assert alike(names["run"].model, fork.model)
+    other = run.fork(at=20, optimizer=ox.SGD(lr=0.1)).advance()
+    assert other.history.lr[20:].eq(0.1).all() and ox.diff(run, other).first_step == 20
+
+
+def test_going_on_past_the_recording(tmp_path):
+    past = scheduled(tmp_path)[1]
+    run = past.replay(mlp(), loss_fn)
+    with refuses("train="):
+        run.extend(5)
+    onward = run.fork(train=(X, Y)).extend(10).advance()
+    told = past.replay(mlp(), loss_fn, train=(X, Y), valid=(X, Y)).extend(10).advance()
+    assert (
+        onward.step == 40 and alike(onward.model, told.model) and not alike(onward.model, run.model)
+    )
+    assert onward.history.lr[29:].nunique() == 1 and told.history.valid_loss.notna().any()
+    assert alike(onward.fork(at=25).advance().model, onward.model)
+
+
+def test_what_was_not_stated_is_found(tmp_path):
+    def clamp(step, model, opt):
+        if step == 13:
+            model[3].bias.data.add_(0.1)
+
+    _, past = recorded(tmp_path, before=clamp)
+    with pytest.warns(match=r"first differs at step 13.*off by \d.*step_fn"):
+        run = past.replay(mlp(), loss_fn)
+    assert not run.exact and not run.fork().exact and run.history.loss.equals(past.history.loss)
+    with refuses(r"0.weight is \[8, 6\] here, and was \[16, 6\]"):
+        past.replay(nn.Sequential(nn.Linear(6, 8)), loss_fn)
+    with refuses("original model"):
+        past.replay(model := mlp(), lambda _, batch: loss_fn(model, batch))
+
+
+def test_a_step_fn_gets_each_batchs_random_state(tmp_path):
+    def step_fn(model, opt, batches):
+        for batch in batches:
+            (loss := loss_fn(model, batch)).backward()
+        opt.step()
+        opt.zero_grad()
+        return loss
+
+    model = mlp()
+    opt = adam(model)
+    with ox.record(model, opt, tmp_path) as rec:
+        drawn = rec.batches(batches(30))
+        for _ in range(10):
+            step_fn(model, opt, (next(drawn) for _ in range(3)))
+    run = ox.load_recording(tmp_path).replay(mlp(), step_fn=step_fn)
+    assert run.exact and alike(run.model, model)
+
+
+@pytest.mark.parametrize("habit", ["skips some", "draws ahead", "leftover"])
+def test_other_habits(tmp_path, habit):
+    model = mlp()
+    opt = adam(model)
+    with ox.record(model, opt, tmp_path) as rec:
+        drawn = rec.batches(batches(99))
+        for step in range(10):
+            if habit == "skips some" and step % 4 == 3:
+                next(drawn)
+            some = (next(drawn) for _ in range(1 if habit == "leftover" and step == 4 else 2))
+            for batch in list(some) if habit == "draws ahead" else some:
+                (loss_fn(model, batch) / 2).backward()
+            opt.step()
+            opt.zero_grad()
+    run = ox.load_recording(tmp_path).replay(
+        mlp(), loss_fn, accumulate=2 if habit == "leftover" else None
+    )
+    assert run.exact and alike(run.model, model)
+
+
+def test_modes_thawing_wrappers_and_batches_that_are_changed_in_place(tmp_path):
+    Pair = collections.namedtuple("Pair", "x y")
+
+    def before(step, model, opt):
+        model.train(step % 5 != 2)
+        model.module[0].requires_grad_(step > 6)
+        if step == 12:
+            opt.load_state_dict(copy.deepcopy(opt.state_dict()) | {"state": {}})
+
+    def loss(model, batch):
+        return loss_fn(model, (batch["pair"].x.mul_(2), batch.get("pair").y))
+
+    steps = [collections.UserDict(pair=Pair(x.double(), y), text=["a"]) for x, y in batches(20)]
+    wrapped = nn.DataParallel(nn.Sequential(*mlp(), nn.BatchNorm1d(2)).double())
+    model, past = recorded(tmp_path, model=wrapped, before=before, loss=loss, data=steps, every=2)
+    run = past.replay(nn.Sequential(*mlp(), nn.BatchNorm1d(2)), loss)
+    assert run.exact and alike(run.model, model.module) and past.facts == {"state_restarted": [12]}
+    assert alike(run.fork(at=1).advance().model, model.module)
+
+
+def test_a_new_group_begins_another_era(tmp_path):
+    def before(step, model, opt):
+        if step == 8:
+            opt.add_param_group({"params": model[0].parameters(), "lr": 0.001})
+        model.zero_grad()
+
+    model, past = recorded(tmp_path, make=lambda model: adam(model[3]), before=before)
+    late, early = past.replay(mlp(), loss_fn), past.replay(mlp(), loss_fn, at=5)
+    assert late.exact and alike(late.model, model) and late.earliest == 8
+    assert early.exact and (early.step, early.steps) == (5, 8) and early.advance().exact
+
+
+def test_a_large_frozen_base_comes_from_the_model(tmp_path):
+    base = nn.Sequential(nn.Linear(6, 9000), nn.Linear(9000, 6)).requires_grad_(False)
+    model, past = recorded(tmp_path, model=nn.Sequential(base, mlp()), budget_gb=0.001)
+    run = past.replay(nn.Sequential(base, mlp()), loss_fn)
+    assert run.exact and alike(run.fork(at=2).advance().model, model)
+    base[0].weight.mul_(2)
+    with refuses("frozen weights"):
+        past.replay(nn.Sequential(base, mlp()), loss_fn)
+
+
+def test_a_script_that_diverged_gives_a_diverged_run(tmp_path):
+    steps = list(batches(20))
+    steps[11][0][3, 2] = torch.nan
+    run = recorded(tmp_path, data=steps)[1].replay(mlp(), loss_fn)
+    assert run.exact and (run.status, run.diverged_at, run.step) == ("diverged", 11, 10)
+    assert run.fork(at=4).advance().diverged_at == 11
+
+
+def test_with_no_time_to_check_only_the_last_stretch_is(tmp_path):
+    model, past = recorded(tmp_path, budget_gb=0.0008)
+    run = past.replay(mlp(), loss_fn, seconds=0)
+    assert run.checked == [past.shelf.kept[-1].steps] and alike(run.model, model)
+    assert np.allclose(run.history.loss, past.history.loss) and run.fork(at=1).advance().exact
+
+
+def test_probes_and_dashboards_take_it(tmp_path, dashboard):
+    model, past = scheduled(tmp_path)
+    run = past.replay(mlp(), loss_fn)
+    own = ox.Task(model, run.task.train, loss_fn=loss_fn)
+    assert ox.sharpness(run).values[0] == pytest.approx(ox.sharpness(own).values[0], rel=1e-3)
+    assert ox.sharpness(run, preconditioned=True).values[0] > 0
+    assert ox.lr_find(run, seeds=1, steps=20).losses.shape == (1, 20)
+    live = dashboard(run)
+    assert settle(live).step == 30
+    live.fork(11)
+    live.set(lr=0.02)
+    live.start()
+    settle(live)
+    live.restart()
+    assert settle(live).step == 30 and len(live.branches) == 2
+    assert alike(live.model, run.fork(at=11, lr=0.02).advance().model)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_run_from_plain_state_dicts_goes_on_as_the_loop_would(tmp_path, wrapped):
+    def steps(count):
+        for _ in range(count):
+            opt.zero_grad()
+            loss_fn(model, (x, Y)).backward()
+            opt.step()
+            scheduler.step()
+
+    def make():
+        return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 2)).double()
+
+    x, model = X.double(), make()
+    opt = torch.optim.AdamW(model.parameters(), 0.05)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9)
+    steps(7)
+    config = ox.AdamW(lr=0.05, schedule=ox.schedule("torch.ExponentialLR", gamma=0.9))
+    task, weights = (
+        ox.Task(make, (x, Y)),
+        (nn.DataParallel(model) if wrapped else model).state_dict(),
+    )
+    run = ox.Run.from_checkpoint(task, config, weights, opt.state_dict(), steps=20, device="cpu")
+    assert run.step == run.earliest == 7 and run.history.empty
+    steps(13)
+    torch.testing.assert_close(run.advance().model.state_dict(), model.state_dict())
+    run.save(tmp_path / "run")
+    loaded = ox.Run.load(tmp_path / "run", task, device="cpu")
+    assert loaded.history.equals(run.history) and run.history.step.tolist() == list(range(7, 20))
+    assert alike(loaded.fork(at=7).advance().model, run.model) and run.plot().data
+    assert ox.landscape(run, size=5, path=True).paths.step.min() == 7
+    with refuses("next that can is 7"):
+        run.fork(at=3)
+    with refuses("another model's state"):
+        ox.Run.from_checkpoint(task, config, mlp().state_dict())
+    with refuses("another optimizer"):
+        ox.Run.from_checkpoint(task, "sgd", weights, opt.state_dict())
