@@ -14,7 +14,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import optexplore as ox
 
-STEPS, ROUNDS = 400, 9
+STEPS, ROUNDS = 250, 9
 
 
 def mlp():
@@ -34,6 +34,10 @@ def transformer():
     blocks = (nn.TransformerEncoderLayer(64, 4, 256, batch_first=True) for _ in range(2))
     model = nn.Sequential(nn.Embedding(100, 64), *blocks, nn.Flatten(), nn.Linear(32 * 64, 10))
     return model, torch.randint(100, (4096, 32)), 12
+
+
+def larger_transformer():
+    return *transformer()[:2], 48
 
 
 def train(make, tool):
@@ -68,7 +72,9 @@ def train(make, tool):
                 scope.step(loss.item(), batch_index=step)
             opt.step()
         stack.close()
-        return time.perf_counter() - started
+        taken = time.perf_counter() - started
+        assert tool != "ours" or ox.load_recording(folder).replayable == [range(STEPS)]
+        return taken
 
 
 def overhead(make):
@@ -108,6 +114,6 @@ def a_million_steps():
 
 if __name__ == "__main__":
     header()
-    for make in (mlp, cnn, transformer):
+    for make in (mlp, cnn, transformer, larger_transformer):
         overhead(make)
     a_million_steps()

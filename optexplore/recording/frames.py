@@ -24,7 +24,8 @@ from ..problems.batches import map_tensors
 from ..problems.randomness import set_host_state
 from ..runs.packing import DTYPES, unpack
 
-HEAD = struct.Struct("<QIQI")  # the first step, the number of steps, the bytes, their CRC-32
+HEAD = struct.Struct("<QIQQI")  # the first step, the steps, all the bytes, MessagePack's, its CRC
+_NUMPYS = {torch.float32, torch.int64, torch.uint8}
 Fate = Literal["used", "discarded", "idle"]
 
 # %% ../../nbs/recording/frames.ipynb #149e1054
@@ -69,32 +70,35 @@ class Step:
     late: bool = False  # whether its snapshot was taken after its forward passes
 
 # %% ../../nbs/recording/frames.ipynb #4b1ceb1a
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return tensor.reshape(-1).view(torch.uint8).numpy().data
-
-
 def _plain(value: object) -> object:
     if isinstance(value, torch.Tensor | np.generic):
         return value.tolist()
     raise TypeError(f"{type(value).__name__} cannot be stored")
 
 
-def encode(first: int, steps: list[Step]) -> tuple[bytes, bytes]:
-    """A frame's header and its contents."""
-    states: dict[bytes, int] = {}
+def encode(first: int, steps: list[Step]) -> list[Any]:
+    """The pieces of a frame. The tensors' are views, and not copies."""
+    states, known, raw, size = dict[bytes, int](), dict[int, Any](), list[Any](), 0
 
     def once(content: bytes) -> int:
         return states.setdefault(content, len(states))
 
+    def placed(tensor: torch.Tensor) -> list[Any]:
+        nonlocal size
+        plain = tensor if tensor.dtype in _NUMPYS else tensor.reshape(-1).view(torch.uint8)
+        raw.append(plain.numpy().reshape(-1))
+        size += tensor.nbytes
+        return [str(tensor.dtype), tensor.shape, size - tensor.nbytes, size]
+
     def stored(drawn: Drawn) -> list[Any]:
         python, numpy, cpu, own = drawn.random
-        random = [
-            [python[0], once(array("I", python[1]).tobytes()), python[2]],
-            [numpy[0], once(numpy[1].tobytes()), *numpy[2:]],
-            once(cpu.numpy().tobytes()),
-            own and [own[0], once(own[1].numpy().tobytes())],
-        ]
-        tensors = {k: [str(t.dtype), t.shape, _bytes_of(t)] for k, t in drawn.tensors.items()}
+        if id(python) not in known:
+            known[id(python)] = [python[0], once(array("I", python[1]).tobytes()), python[2]]
+        if id(numpy) not in known:
+            known[id(numpy)] = [numpy[0], once(numpy[1].tobytes()), *numpy[2:]]
+        random = [known[id(python)], known[id(numpy)], once(cpu.numpy().tobytes())]
+        random.append(own and [own[0], once(own[1].numpy().tobytes())])
+        tensors = {name: placed(tensor) for name, tensor in drawn.tensors.items()}
         return [drawn.data, tensors, random, drawn.rows, drawn.divisor, drawn.context, drawn.fate]
 
     rows = [
@@ -108,17 +112,22 @@ def encode(first: int, steps: list[Step]) -> tuple[bytes, bytes]:
         for step in steps
     ]
     content = msgpack.packb([rows, list(states)], default=_plain)
-    return HEAD.pack(first, len(steps), len(content), zlib.crc32(content)), content
+    head = HEAD.pack(first, len(steps), len(content) + size, len(content), zlib.crc32(content))
+    return [head, content, *raw]
 
 # %% ../../nbs/recording/frames.ipynb #a35afe12
-def _tensor(dtype: str, shape: list[int], content: bytes) -> torch.Tensor:
+def _tensor(dtype: str, shape: list[int], content: bytes | memoryview) -> torch.Tensor:
     raw = torch.from_numpy(np.frombuffer(content, np.uint8).copy())
     return (
         raw.view(DTYPES[dtype]).view(shape) if content else torch.empty(shape, dtype=DTYPES[dtype])
     )
 
 
-def decode(content: bytes) -> list[Step]:
+def decode(frame: bytes) -> list[Step]:
+    first, count, _, length, checksum = HEAD.unpack_from(frame)
+    content, raw = memoryview(frame)[HEAD.size :][:length], memoryview(frame)[HEAD.size + length :]
+    if zlib.crc32(content) != checksum:
+        raise ValueError(f"the checksum of steps {first:,} to {first + count:,} is wrong")
     rows, states = msgpack.unpackb(content)
 
     def state(index: int) -> torch.Tensor:
@@ -132,7 +141,8 @@ def decode(content: bytes) -> list[Step]:
             state(cpu),
             own and (own[0], state(own[1])),
         )
-        return Drawn(data, {k: _tensor(*each) for k, each in tensors.items()}, states_then, *rest)
+        found = {k: _tensor(kind, shape, raw[a:z]) for k, (kind, shape, a, z) in tensors.items()}
+        return Drawn(data, found, states_then, *rest)
 
     def step(
         batches: list[Any], groups: list[Any], clip: list[Any], modes: int, *rest: Any
@@ -150,15 +160,12 @@ class Frame(NamedTuple):
     steps: range
     path: Path
     offset: int
+    size: int
 
     def read(self) -> list[Step]:
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            *_, length, checksum = HEAD.unpack(file.read(HEAD.size))
-            content = file.read(length)
-        if zlib.crc32(content) != checksum:
-            raise ValueError(f"the checksum of steps {self.steps[0]} to {self.steps[-1]} is wrong")
-        return decode(content)
+            return decode(file.read(self.size))
 
 
 def frames_in(path: Path) -> Iterator[Frame]:
@@ -166,8 +173,8 @@ def frames_in(path: Path) -> Iterator[Frame]:
     with path.open("rb", buffering=0) as file:
         size, offset = os.fstat(file.fileno()).st_size, 0
         while len(head := file.read(HEAD.size)) == HEAD.size:
-            first, count, length, _ = HEAD.unpack(head)
+            first, count, length, *_ = HEAD.unpack(head)
             if not count or offset + HEAD.size + length > size:
                 return
-            yield Frame(range(first, first + count), path, offset)
+            yield Frame(range(first, first + count), path, offset, HEAD.size + length)
             offset = file.seek(length, os.SEEK_CUR)

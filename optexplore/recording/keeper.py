@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from ..problems.batches import tensors_in
-from ..problems.randomness import device_state, host_state
 from . import witness
 from .frames import Drawn
 from .scribe import Mark, Scribe, say
@@ -65,6 +64,7 @@ class Keeper:
         self.unbroken = False  # and those of every step since the last snapshot
         self.restarts = scribe.tape.first > 0  # whether the state now comes from elsewhere
         self.left_out: set[str] | None = None
+        self.generators, self.sample = witness.Generators(), witness.Sampler([])
         self.due_at, self.room, self.step_bytes, self.told = 0.0, 0, 0, set[str]()
         if never:
             self.give_up(never, warn=False)
@@ -89,8 +89,7 @@ class Keeper:
                 drawn.data = pack(batch, drawn.tensors, witness.sent)
             except Unstorable as error:
                 self.give_up(f"A batch holds a {error.kind}, which only a pickle could store.")
-            own = device_state(device)
-            drawn.random = (*host_state(), None if own is None else (device.type, own))
+            drawn.random = self.generators(device)
             self.step_bytes += 6000 + sum(tensor.nbytes for tensor in drawn.tensors.values())
 
     def begin_stretch(self, step: int, model: nn.Module, opt: Any, roll: Roll) -> None:
@@ -107,7 +106,7 @@ class Keeper:
             snapshot[1].update(restart=self.restarts, sampled=roll.sampled)
         self.scribe.items.append(Mark(step, snapshot))
         self.scribe.waiting += size
-        self.sampled = [roll.tensors[name] for name in roll.sampled]
+        self.sample = witness.Sampler([roll.tensors[name] for name in roll.sampled])
         self.unbroken, self.restarts, self.room = True, False, max(self.budget // 16, size // 2)
         self.due_at = time.monotonic() + max(10, size / 2e6, 3600 * size / self.budget)
 

@@ -33,7 +33,7 @@ class Sentry:
     """Reports the gradient that each backward pass brings to one parameter."""
 
     def __init__(self, report: Callable[[Any], object]) -> None:
-        self.report, self.param = report, torch.empty(0)
+        self.report, self.param, self.wary = report, torch.empty(0), 10
         self._handle: Any = None
 
     def post(self, roll: Roll) -> None:
@@ -50,6 +50,12 @@ class Sentry:
             hook.only_watches = True  # type: ignore[attr-defined]
             self._handle = param.register_hook(torch.utils.hooks.unserializable_hook(hook))
 
+    def seen(self, grad: torch.Tensor | None) -> tuple[Any, Any]:
+        """Whether a gradient is there, and whether one comes. That matters only if one may stay."""
+        held = self.param.grad
+        self.wary = self.wary - 1 if held is None else 1000
+        return None if held is None else _any(held), self.wary > 0 and _any(grad)
+
     def leave(self) -> None:
         if self._handle:
             self._handle.remove()
@@ -58,7 +64,7 @@ class Sentry:
 def _any(grad: torch.Tensor | None) -> Any:
     if grad is None or grad.layout != torch.strided or grad.is_meta:
         return grad is not None
-    return grad.any() if grad.is_cpu else sent(grad.any())
+    return noted(grad.any())
 
 # %% ../../nbs/recording/listener.ipynb #9e66ce53
 class Memory:
@@ -168,8 +174,7 @@ class Listener(Gauge):
             self.latest = self.latest if self.drew else self.step
             passes = (self.keeper.batches or [self.loose])[-1].passes
             if len(passes) < 100:
-                held = self.sentry.param.grad
-                passes.append((None if held is None else _any(held), _any(grad)))
+                passes.append(self.sentry.seen(grad))
 
 # %% ../../nbs/recording/listener.ipynb #c74e6952
 def _announce(listener: Listener) -> list[str]:
@@ -247,8 +252,7 @@ def _after_step(listener: Listener, found: Numbers) -> None:
     record.batches, listener.loose = keeper.end_step() or [listener.loose], Drawn(None, {}, ())
     if keeper.unbroken:
         record.resting, record.frozen = listener.roll.modes()
-        sample = witness.sample_of(keeper.sampled)
-        record.sample = sample if sample.is_cpu else sent(sample)
+        record.sample = keeper.sample()
     facts = {"state_restarted": True} if listener.memory.has_restarted() and step else {}
     if listener.weights:
         for key, value in layer_norms(listener.weights, listener.model).items():

@@ -94,7 +94,9 @@ class Recorder:
 
 
 def _is_number(value: Any) -> bool:
-    return is_one_number(value) and not (torch.is_tensor(value) and value.is_complex())
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1 and not value.is_complex()
+    return is_one_number(value)
 
 # %% ../../nbs/recording/recorder.ipynb #d06022e6
 def record(

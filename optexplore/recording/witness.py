@@ -4,14 +4,19 @@
 
 # %% auto #0
 __all__ = ['Tensors', 'bare', 'modules_in', 'named_tensors', 'sharded_by', 'caller_of_kind', 'sent', 'noted', 'sampled_from',
-           'heads', 'sample_of', 'checksum', 'whole_checksum', 'optimizer_as_data', 'snapshot_of']
+           'heads', 'sample_of', 'Sampler', 'checksum', 'whole_checksum', 'Generators', 'optimizer_as_data',
+           'snapshot_of']
 
 # %% ../../nbs/recording/witness.ipynb #65616914
 import contextlib
+import ctypes
 import json
+import math
+import random
 import traceback
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -21,6 +26,7 @@ from ..optim.names import class_path
 from ..optim.outside import config_class
 from ..optim.roster import uncompiled
 from ..optim.wrapper import Optimizer
+from ..problems.randomness import device_state
 from ..runs.packing import Unstorable, described, pack
 from ..runs.stepping import model_state
 
@@ -66,13 +72,18 @@ def caller_of_kind(name: str) -> Any:
 # %% ../../nbs/recording/witness.ipynb #173c3494
 def sent(tensor: torch.Tensor) -> torch.Tensor:
     """A copy in main memory, which from CUDA has yet to arrive."""
+    if tensor.is_cpu and not tensor.requires_grad:
+        return tensor.clone()
     if tensor.is_meta:
         return torch.full(tensor.shape, torch.nan, device="cpu")
     return tensor.detach().to("cpu", copy=True, non_blocking=tensor.is_cuda)
 
 
 def noted(value: Any) -> Any:
-    return sent(value) if isinstance(value, torch.Tensor) else value
+    """A number as it is now, without waiting for a device."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.item() if value.is_cpu else sent(value)
 
 # %% ../../nbs/recording/witness.ipynb #a5535b13
 def sampled_from(tensors: Tensors, trained: list[str]) -> list[str]:
@@ -92,8 +103,23 @@ def sample_of(tensors: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat([head.to(first[0].device) for head in first] or [torch.zeros(1)])
 
 
+class Sampler:
+    """Takes `sample_of` some tensors again and again, through views that are made once."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self.tensors, self.addresses = tensors, [-1]
+
+    def __call__(self) -> Any:
+        if (addresses := [tensor.data_ptr() for tensor in self.tensors]) != self.addresses:
+            self.addresses, self.views = addresses, None
+            if all(t.is_cpu and t.dtype is torch.float32 for t in self.tensors):
+                self.views = [head.numpy() for head in heads(self.tensors)]
+        return np.concatenate(self.views) if self.views else sent(sample_of(self.tensors))
+
+
 def checksum(sample: Scalar) -> float:
-    return float(torch.linalg.vector_norm(torch.as_tensor(sample).cpu(), dtype=torch.float64))
+    wide = sample.cpu().double().numpy() if torch.is_tensor(sample) else np.asarray(sample, float)
+    return math.sqrt(np.square(wide).sum())
 
 
 def whole_checksum(tensors: Tensors, frozen: set[str]) -> torch.Tensor:
@@ -103,6 +129,30 @@ def whole_checksum(tensors: Tensors, frozen: set[str]) -> torch.Tensor:
     wide = torch.float32 if real[0].is_mps else torch.float64
     lengths = [torch.linalg.vector_norm(t, dtype=wide).to(real[0].device) for t in real]
     return torch.stack(lengths).nan_to_num(posinf=0.0).norm()
+
+# %% ../../nbs/recording/witness.ipynb #fcaa1435
+class Generators:
+    """Gives the random state. A part that has not changed is the same object as before."""
+
+    def __init__(self) -> None:
+        self.python, self.numpy, self._raw = random.getstate(), np.random.get_state(), b""
+        self._bits = np.random.get_bit_generator()
+        words = 625 if isinstance(self._bits, np.random.MT19937) else 0
+        self._view = (ctypes.c_uint32 * words).from_address(self._bits.ctypes.state_address)
+
+    def __call__(self, device: torch.device) -> tuple[Any, ...]:
+        if (python := random.getstate()) != self.python:
+            self.python = python
+        raw = bytes(self._view) if np.random.get_bit_generator() is self._bits else b""
+        if not raw or raw != self._raw or self.numpy[3]:
+            self.numpy, self._raw = np.random.get_state(), raw
+        own = device_state(device)
+        return (
+            self.python,
+            self.numpy,
+            torch.get_rng_state(),
+            own if own is None else (device.type, own),
+        )
 
 # %% ../../nbs/recording/witness.ipynb #2a3f12b3
 def _storable(options: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@
 __all__ = ['attach_steering', 'enrol_new_groups', 'innermost', 'gradient_norm', 'Gauge', 'steering_for', 'Meter']
 
 # %% ../../nbs/runs/metering.ipynb #cde4eb20
+import math
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -57,14 +58,25 @@ def innermost(opt: Any, caller: str) -> torch.optim.Optimizer:
     return opt
 
 # %% ../../nbs/runs/metering.ipynb #de753178
-def gradient_norm(opt: Any, limits: Any = None) -> torch.Tensor:
+def _length(grads: list[torch.Tensor]) -> Scalar:
+    """On a CPU, BLAS's dot product is several times quicker than torch's norm."""
+    large, small = list[torch.Tensor](), list[torch.Tensor]()
+    for grad in grads:
+        if grad.dtype is not torch.float32 or not grad.is_cpu or grad.is_sparse:
+            return clipping.total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
+        (large if grad.numel() > 20_000 else small).append(grad)
+    flat = [grad.reshape(-1) for grad in large]
+    flat += [torch.stack(torch._foreach_norm(small))] if small else []
+    return math.sqrt(sum(each.dot(each).item() for each in flat))
+
+
+def gradient_norm(opt: Any, limits: Any = None) -> Scalar:
     """The length of an optimizer's gradients, which are then clipped if there are `limits`."""
     params = [param for group in opt.param_groups for param in group["params"]]
     scale = getattr(opt, "grad_scale", None)
     if limits is None or (limits.clip_norm is None and limits.clip_value is None):
-        grads = (grad for param in params if (grad := param.grad) is not None)
-        norm = clipping.total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
-        return norm if scale is None else norm / scale.to(norm.device)
+        norm = _length([grad for param in params if (grad := param.grad) is not None])
+        return norm if scale is None else norm / scale
     if scale is not None:
         for grad in clipping.gradients(params):
             grad.div_(scale.to(grad.device))

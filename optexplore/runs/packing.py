@@ -52,16 +52,23 @@ def _named(name: str, fields: Sequence[str]) -> Any:
 _tuple_class = functools.lru_cache(namedtuple)  # which accepts only identifiers
 
 # %% ../../nbs/runs/packing.ipynb #fcbf7e88
+def _packed_tensor(value: torch.Tensor, tensors: dict[str, torch.Tensor], keep: Copier) -> Any:
+    name, sparse = f"state/{len(tensors)}", value.is_sparse
+    if not sparse and (value.layout != torch.strided or value.is_nested):
+        raise Unstorable(f"A file cannot store a tensor with the layout {value.layout}.", value)
+    if not sparse and not value.is_contiguous():
+        order = np.argsort(np.negative(value.stride()), kind="stable").tolist()
+        stored = _packed_tensor(value.permute(order).contiguous(), tensors, keep)
+        return {"permuted": [stored, np.argsort(order).tolist()]}
+    value = value.detach() if value.requires_grad else value
+    tensors[name] = keep(value.to_dense() if sparse else value)
+    return {"sparse" if sparse else "tensor": name}
+
+
 def pack(value: Any, tensors: dict[str, torch.Tensor], keep: Copier = torch.clone) -> Any:
     """`value` as strict JSON data. Copies of its tensors go into `tensors`."""
-    if isinstance(value, torch.Tensor) and not value.is_sparse and not value.is_contiguous():
-        order = np.argsort(np.negative(value.stride()), kind="stable").tolist()
-        stored = pack(value.permute(order).contiguous(), tensors, keep)
-        return {"permuted": [stored, np.argsort(order).tolist()]}
     if isinstance(value, torch.Tensor):
-        name = f"state/{len(tensors)}"
-        tensors[name] = keep(value.detach().to_dense())
-        return {"sparse" if value.is_sparse else "tensor": name}
+        return _packed_tensor(value, tensors, keep)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         tag = "array" if isinstance(value, np.ndarray) else "scalar"
         return {tag: pack(torch.from_numpy(np.array(value)), tensors)}

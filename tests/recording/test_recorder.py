@@ -295,7 +295,7 @@ def test_a_folder_opens_wherever_its_files_are_cut_off(whole, tmp_path_factory, 
 def test_damage_is_named(whole, tmp_path):
     folder = shutil.copytree(whole.path, tmp_path / "copy")
     file = max(folder.rglob("*.steps"))
-    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    file.write_bytes(file.read_bytes().replace(b"used", b"idle"))
     with refuses("damaged.*checksum"):
         ox.load_recording(folder).replay(mlp(), loss_fn)
 
