@@ -12,6 +12,7 @@ from .dashboards.monitor import Monitor as Monitor
 from .dashboards.race_playground.board import Playground as Playground
 from .dashboards.schedule_designer.board import ScheduleDesigner as ScheduleDesigner
 from .dashboards.watch import watch as watch
+from .diagnosis.diagnose import diagnose as diagnose
 from .errors import OptexploreError as OptexploreError
 from .integrations.fastai import for_fastai as for_fastai
 from .integrations.lightning import LightningRecorder as LightningRecorder

@@ -15,12 +15,13 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .lanczos import length_of
-from .probe import Probe, uncompiled
+from .probe import Probe
 from ..errors import OptexploreError
 from ..problems.batches import map_tensors, tensors_in
 from ..problems.models import copy_module, learnable
 from ..problems.randomness import reseed
 from ..progress import tick
+from ..runs.devices import uncompiled
 from ..runs.stepping.task_checks import graph_of
 
 # %% ../../nbs/analysis/hessians.ipynb #3b63d25a

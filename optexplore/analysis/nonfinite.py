@@ -6,56 +6,20 @@
 __all__ = ['first_non_finite', 'account_of']
 
 # %% ../../nbs/analysis/nonfinite.ipynb #ba3bf9b7
-from functools import partial
-from typing import Any
-
 import numpy as np
-import torch
-from torch import nn
 
-from ..problems.batches import tensors_in
 from ..runs.run import Run
 
-# %% ../../nbs/analysis/nonfinite.ipynb #8164c1db
-def _is_bad(values: Any) -> bool:
-    floats = (t for t in tensors_in(values) if t.is_floating_point() and t.layout == torch.strided)
-    return any(bool((t.isnan() | t.isposinf()).any()) for t in floats if not t.is_nested)
-
-
+# %% ../../nbs/analysis/nonfinite.ipynb #ef6ddd26
 def first_non_finite(run: Run) -> str:
     """What was first not finite when a run diverged, as a sentence."""
-    copy, events, depth = run.fork(), list[str](), [0]
-
-    def entering(name: str, module: nn.Module, inputs: Any, keywords: Any) -> None:
-        weights = [n for n, p in module.named_parameters(name, False) if not p.isfinite().all()]
-        if not depth[0] and _is_bad([inputs, keywords]):
-            events.append("The model's input was not finite")
-        elif weights:
-            events.append(f"The update before it made {weights[0]} not finite")
-        elif _is_bad([inputs, keywords]):
-            events.append(
-                f"The first values that were not finite were made just before layer {name}"
-            )
-        depth[0] += 1
-
-    def leaving(name: str, module: nn.Module, _: Any, outputs: Any) -> None:
-        depth[0] -= 1
-        if _is_bad(outputs):
-            where = f"layer {name} ({type(module).__name__})" if name else type(module).__name__
-            events.append(f"The first values that were not finite came out of {where}")
-
-    for name, module in copy.model.named_modules():
-        module.register_forward_pre_hook(partial(entering, name), with_kwargs=True)
-        module.register_forward_hook(partial(leaving, name))
-    if copy.advance(2, progress=False).status != "diverged":
-        return ""
-    otherwise = "The model's outputs were finite, so it arose in the loss or the targets"
-    return f"{next(iter(events), otherwise)}." if events or run.step + 1 < run.steps else ""
+    steps = range(run.step, min(run.steps, (run.diverged_at or 0) + 1))
+    return str(next(filter(None, (run.inspect(step).non_finite for step in steps)), ""))
 
 # %% ../../nbs/analysis/nonfinite.ipynb #318f4020
 def account_of(run: Run) -> str:
     """What is known of a run's divergence."""
-    losses = np.array(run.timeline.history.columns["loss"].values)
+    losses = np.array(run.timeline.history.columns["loss"].values[run.earliest :])
     facts = [f"The loss was not finite at step {run.diverged_at:,}."]
     if len(losses) > 1:
         lowest, last = losses.min(), losses[-1]

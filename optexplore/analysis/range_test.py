@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ..aliases import Device, Floats, Numbers
-from .probe import Probe, example_cost, uncompiled
+from .probe import Probe, example_cost
 from .subjects import Source, task_and_model, trainer_of
 from ..errors import OptexploreError, brief, one_of, whole
 from ..optim import registry
@@ -36,6 +36,7 @@ from ..problems.models import resting_layers
 from ..problems.randomness import borrowed, derive, reseed
 from ..problems.task import Task, without_gradients
 from ..progress import counting, tick
+from ..runs.devices import uncompiled
 from ..runs.stepping.feed import Feed
 from ..runs.stepping.loop import Observer, has_exploded, train
 from ..runs.stepping.model_state import in_eval_mode

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Columns', 'ALARM', 'OWN_COLUMNS', 'part_columns', 'middle_column', 'title_of', 'training_layout', 'part_traces',
-           'calm', 'training_traces', 'trouble_traces', 'layer_traces']
+           'calm', 'counted_losses', 'training_traces', 'trouble_traces', 'layer_traces']
 
 # %% ../../nbs/plots/training.ipynb #89626406
 from collections.abc import Mapping, Sequence
@@ -81,6 +81,15 @@ def calm(loss: Values, window: int) -> Values:
     return np.exp(smooth(np.log(loss), window)) if (loss > 0).all() else smooth(loss, window)
 
 
+def counted_losses(columns: Columns) -> tuple[Values, Values]:
+    """The steps and losses, less the steps that had no loss to speak of."""
+    steps, loss = columns["loss"]
+    if "empty" not in columns:
+        return steps, loss
+    counted = ~np.isin(steps, columns["empty"][0][columns["empty"][1] > 0])
+    return steps[counted], loss[counted]
+
+
 def training_traces(
     columns: Columns,
     marks: list[tuple[int, str]],
@@ -90,11 +99,8 @@ def training_traces(
     parts: bool = True,
 ) -> list[Spec]:
     """The traces of one run. `marks` are its edits, as a step and a label."""
-    steps, loss = columns["loss"]
-    if "empty" in columns:  # those steps had no loss to speak of
-        counted = ~np.isin(steps, columns["empty"][0][columns["empty"][1] > 0])
-        steps, loss = steps[counted], loss[counted]
-    known = np.flatnonzero(np.isfinite(loss))  # a run from a checkpoint begins without any
+    steps, loss = counted_losses(columns)
+    known = np.isfinite(loss)  # a run from a checkpoint begins without any
     steps, loss = steps[known], loss[known]
     below = 2 if part_columns(list(columns)) else 1
     quiet: Spec = {"showlegend": False, "legendgroup": name}

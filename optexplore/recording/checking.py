@@ -150,6 +150,7 @@ def explain(
         "" if start.get("framework") else _clipping(norms, trainer, ours),
         "its loss is not cross-entropy, so pass loss_fn"
         * (not own_loss and trainer.task.classifies),
+        "the optimizer had parameters that the model lacks" * ("not_in_model" in facts),
         "the loss, its autocast or the model's settings are not the script's",
         "the loop does more than backward and step, so pass step_fn",
     ]

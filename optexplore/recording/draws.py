@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..problems.batches import batch_size_of
+
 T = TypeVar("T")
 
 # %% ../../nbs/recording/draws.ipynb #944e5ca7
@@ -58,7 +60,7 @@ def begin(loader: Iterable[T]) -> tuple[Iterator[T], Overheard | None]:
 class Batches(Generic[T]):
     """What `rec.batches(loader)` gives: the loader's batches, for as many passes as it has."""
 
-    def __init__(self, loader: Iterable[T], note: Callable[[T, list[int] | None], None]) -> None:
+    def __init__(self, loader: Iterable[T], note: Callable[..., None]) -> None:
         self.loader, self._note = loader, note
         self._pass: Iterator[T] | None = None
 
@@ -73,6 +75,11 @@ class Batches(Generic[T]):
         return len(cast(Sized, self.loader))
 
     def _noting(self, batches: Iterator[T], heard: Overheard | None) -> Iterator[T]:
+        listed, passed = isinstance(self.loader, list | tuple | torch.Tensor), 0
         for batch in batches:
-            self._note(batch, None if heard is None else heard.next_rows())
+            if listed:  # the examples are numbered through the list
+                rows = list(range(passed, passed := passed + batch_size_of(batch)))
+                self._note(batch, rows, context={"listed": True})
+            else:
+                self._note(batch, None if heard is None else heard.next_rows())
             yield batch

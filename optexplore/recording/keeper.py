@@ -30,7 +30,7 @@ class Roll:
         self.held = {param for group in opt.param_groups for param in group["params"]}
         self.lazy = any(map(nn.parameter.is_lazy, self.tensors.values()))
         self.trained = [k for k, p in self.params.items() if p.requires_grad and p in self.held]
-        self.device = next(iter(self.held)).device
+        self.device = next(p for group in opt.param_groups for p in group["params"]).device
         self.sampled = witness.sampled_from(self.tensors, self.trained)
         self._flags: list[bool] = []
 
@@ -50,6 +50,7 @@ class Roll:
         return {
             "not_in_optimizer": [name for name, p in trainable.items() if p not in self.held],
             "no_gradient": [name for name, p in trainable.items() if p.grad is None],
+            "not_in_model": sorted(list(p.shape) for p in self.held - set(self.params.values())),
             "frozen": [name for name in self.params if name not in trainable],
         }
 
@@ -94,7 +95,7 @@ class Keeper:
 
     def begin_stretch(self, step: int, model: nn.Module, opt: Any, roll: Roll) -> None:
         snapshot, size = None, _size(self, opt, roll) if self.leads else 0
-        if reason := _objection(self, size, roll):
+        if reason := _objection(self, size):
             self.due_at, self.room, self.restarts = time.monotonic() + 10, 1, False
             return self.give_up(reason)
         try:
@@ -140,12 +141,10 @@ def _size(keeper: Keeper, opt: torch.optim.Optimizer, roll: Roll) -> int:
     return sum(t.numel() * t.element_size() for t in held + tensors_in(list(opt.state.values())))
 
 
-def _objection(keeper: Keeper, size: int, roll: Roll) -> str:
+def _objection(keeper: Keeper, size: int) -> str:
     if size > keeper.budget / 4:
         return (
             f"The model is too large for the budget: with its optimizer it takes {size / 1e6:.3g} "
             f"MB, and budget_gb={keeper.budget / 1e9:.3g} would have to hold four of those."
         )
-    if not roll.held <= set(roll.params.values()):
-        return "The optimizer holds parameters that are not in the model that was passed."
     return ""

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import nn
 
 from ..aliases import Batch, Numbers, Scores
@@ -27,6 +28,7 @@ from ..problems.data import make_source
 from ..problems.losses import dtype_of
 from ..problems.task import Task
 from . import witness
+from .examples import Catalogue
 from .frames import Step
 from .shelf import Kept, reading
 from .source import NO_MORE, RecordedSteps
@@ -45,7 +47,7 @@ class Stored(Snapshot):
 
     kept: Kept | None = None
     names: Mapping[str, str] | None = None
-    on_disk = True
+    pinned = True
 
     def loaded(self) -> Snapshot:
         assert self.kept is not None and self.names is not None
@@ -64,7 +66,7 @@ class Script:
     """What is known of the recorded loop, and what its user has told us."""
 
     config: OptimizerConfig
-    groups: list[list[str]]  # the parameters' recorded names
+    groups: list[list[Any]]  # the parameters' recorded names, or shapes if they have none
     rates: list[float]  # each group's, to which the config's `lr` corresponds
     options: list[dict[str, Any]]  # each group's own
     snapshots: list[Stored]
@@ -95,11 +97,12 @@ class Repeater(Trainer):
             param.requires_grad_(uncompiled(name) not in frozen)
 
     def use(self, config: OptimizerConfig, step: int) -> None:
-        self.follows = config == self.script.config
+        self.follows = config.replace(schedule=None) == self.script.config
+        self.follows &= config.schedule == (self.course.schedule or self.script.config.schedule)
         if not self.follows:
             return super().use(config, step)
-        self.opt = held(self, _as_recorded(self), step)
-        _write(self, step)
+        self.opt = held(self, _as_recorded(self, config), step)
+        return _write(self, step)
 
     def resume(self, config: OptimizerConfig, step: int, state: dict[str, Any] | None) -> None:
         if state is None or "optexplore" in state:
@@ -152,16 +155,21 @@ class Repeater(Trainer):
             devices.set_switches(ours)
 
 # %% ../../nbs/recording/repeater.ipynb #26054c38
-def _as_recorded(trainer: Repeater) -> Optimizer[OptimizerConfig]:
+def _stranger(shape: list[int]) -> nn.Parameter:
+    """Stands for a parameter that the optimizer held and the model did not, such as an old head."""
+    return nn.Parameter(torch.zeros(shape))
+
+
+def _as_recorded(trainer: Repeater, config: OptimizerConfig) -> Optimizer[OptimizerConfig]:
     script, named = trainer.script, witness.named_tensors(trainer.model)
     usual, groups = script.config.hyperparameters(), []
     for names, rate, own in zip(script.groups, script.rates, script.options, strict=True):
         options = {k: v for k, v in own.items() if k != "lr" and usual.get(k, v) != v}
-        params = [(name, named[name]) for name in names]
+        params = [(n, named[n]) if isinstance(n, str) else _stranger(n) for n in names]
         groups.append({"params": params, **options, **({"lr": rate} if rate else {})})
-    opt = script.config.build(groups)
+    opt = config.build(groups, trainer.setup.planned_steps, trainer.steps_per_epoch)
     for dial in opt.steering.dials:
-        dial.outside = True
+        dial.outside = trainer.course.schedule is None
     if script.start.get("framework") != "Lightning":  # which clips in the groups' order
         opt.clipped = [{"params": list(trainer.model.parameters())}]
     return opt
@@ -186,7 +194,7 @@ def _write(trainer: Repeater, step: int) -> None:
     record = source.record(min(step, last))
     for group, recorded in zip(trainer.opt.param_groups, record.groups, strict=True):
         group.update({name: value for name, value in recorded.items() if name != "lr"})
-        if recorded.get("lr") is not None:
+        if recorded.get("lr") is not None and trainer.course.schedule is None:
             put_rate(group, recorded["lr"])
     _limit(trainer.opt, record.clip, trainer.script.habits.clip)
 
@@ -204,7 +212,8 @@ def _go_on_with(trainer: Repeater, train: Any) -> None:
     vars(task).pop("fingerprint", None)
     trainer.train_feed = Feed(task.train, trainer.device, dtype_of(trainer.model))
     onward = SeededSteps(trainer.train_feed, 0, trainer.script.habits.usual * source.world)
-    trainer.task, trainer.source, trainer.bound = task, replace(source, onward=onward), ""
+    source = replace(source, onward=onward, catalogue=Catalogue(task.train)).along(trainer.course)
+    trainer.task, trainer.source, trainer.bound = task, source, ""
 
 # %% ../../nbs/recording/repeater.ipynb #3306d5ef
 def carried(ours: Any, before: Any, after: Any) -> Any:
@@ -220,9 +229,9 @@ def carried(ours: Any, before: Any, after: Any) -> Any:
 def _move_on(trainer: Repeater, before: Step, after: Step) -> None:
     for group, old, new in zip(trainer.opt.param_groups, before.groups, after.groups, strict=True):
         for name in (name for name in new if new[name] != old.get(name)):
-            if name == "lr":
-                put_rate(group, new[name])
-            else:
+            if name != "lr":
                 group[name] = carried(group[name], old.get(name), new[name])
+            elif trainer.course.schedule is None:
+                put_rate(group, new[name])
     if after.clip != before.clip:
         _limit(trainer.opt, after.clip, trainer.script.habits.clip)

@@ -8,6 +8,7 @@ __all__ = ['Habits', 'buffers_kept', 'update']
 # %% ../../nbs/recording/updates.ipynb #ab70c138
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -71,14 +72,15 @@ def _wide(loss: torch.Tensor) -> torch.Tensor:
     return loss.detach().reshape(()).to(torch.float64 if loss.is_cpu else torch.float32)
 
 # %% ../../nbs/recording/updates.ipynb #ae3dec20
-def _over_ranks(trainer: Trainer, source: RecordedSteps, habits: Habits, step: int) -> Scores:
+def _over_ranks(
+    trainer: Trainer, source: RecordedSteps, habits: Habits, step: int, scale: Scalar | None
+) -> Scores:
     params, means = list(trainer.model.parameters()), Means()
     sums: dict[torch.Tensor, torch.Tensor] = {}
     for rank in reversed(range(source.world)):
-        record = source.record(step, rank)
         with buffers_kept(trainer.model) if rank else nullcontext():
-            dealt = Dealt(record.batches, trainer.device)
-            means.add(_backpropagate(trainer, habits, dealt, record.scale), 1)
+            dealt = source.dealt(step, [rank])
+            means.add(_backpropagate(trainer, habits, dealt, scale), 1)
         for param in params:
             if param.grad is not None:
                 share, param.grad = param.grad / source.world, None
@@ -88,28 +90,25 @@ def _over_ranks(trainer: Trainer, source: RecordedSteps, habits: Habits, step: i
     return means.result()
 
 
-def _again(batches: list[Batch], found: list[Scores]) -> list[Batch]:
-    """When L-BFGS asks again, the script's generators have simply run on."""
-    if found and isinstance(batches, Dealt):
-        return [each.batch(batches.device) for each in batches.drawn]
-    return batches
-
-
 def update(
     trainer: Trainer, source: RecordedSteps, habits: Habits, batches: list[Batch], step: int
 ) -> Scores:
     """Take a step as the script did. Returns its loss and the loss's parts."""
     record, found = source.record(step), list[Scores]()
-    if step >= source.end:
+    if source.seeded(step):
         habits = habits._replace(accumulate=None)
+    if trainer.course.precision:  # the script's scaler was for its own
+        scale = (record.scale or 1024.0) if trainer.course.precision == "fp16" else None
+        record = replace(record, scale=scale, skipped=False)
 
     def closure() -> Scalar:
         trainer.model.zero_grad()
         with buffers_kept(trainer.model) if record.late else nullcontext():
-            if source.world > 1 and step < source.end:
-                found.append(_over_ranks(trainer, source, habits, step))
-            else:
-                found.append(_backpropagate(trainer, habits, _again(batches, found), record.scale))
+            if source.world > 1 and not source.seeded(step):
+                found.append(_over_ranks(trainer, source, habits, step, record.scale))
+            else:  # when L-BFGS asks again, the script's generators have simply run on
+                again = source.batches(step)[:] if found else batches
+                found.append(_backpropagate(trainer, habits, again, record.scale))
         return found[-1]["loss"]
 
     if record.scale is None:

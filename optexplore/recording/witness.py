@@ -196,7 +196,9 @@ def snapshot_of(
             "shapes": {
                 name: list(t.shape) for name, t in named.items() if isinstance(t, nn.Parameter)
             },
-            "groups": [[names[param] for param in group["params"]] for group in opt.param_groups],
+            "groups": [
+                [names.get(p, list(p.shape)) for p in g["params"]] for g in opt.param_groups
+            ],
             "class": class_path(type(backend)),
         },
         "config": optimizer_as_data(opt),

@@ -15,6 +15,7 @@ from ..aliases import Device
 from ..errors import OptexploreError, one_of, positive, whole
 from ..optim import registry
 from ..optim.registry import OptimizerLike, Optimizers
+from ..optim.steering import check_changes
 from ..problems import task_catalog
 from ..problems.data import Examples
 from ..problems.task import Task
@@ -22,8 +23,11 @@ from ..progress import bar
 from . import devices
 from .checkpoints import at_checkpoint, steps_in
 from .files.saved_runs import load_run
+from .inspecting.batches import StepBatches, batches_at
+from .inspecting.inspection import Inspection, inspect_step
 from .optimizer_checks import warn_if_unrepeatable
 from .sameness import environment_of
+from .stepping import course
 from .stepping.trainer import MAX_ACCUMULATE, MAX_STEPS, PRECISIONS, Precision, Setup
 from .timeline import Edit, Timeline, advance, begin, branch, memory_guard, retrace
 from .view import RunView
@@ -31,7 +35,19 @@ from ..storage import PathLike
 
 # %% ../../nbs/runs/run.ipynb #59b51c56
 class Steered(RunView):
-    """Taking a run forward."""
+    """Taking a run forward, and looking into its steps."""
+
+    def batch(self, step: int) -> StepBatches:
+        """The list of a step's batches. Its `indices` are their examples'."""
+        return batches_at(self.timeline, whole("step", step, 0, self.steps - 1))
+
+    def inspect(self, step: int) -> Inspection:
+        """Take a step again on a copy, and see each example's loss and each layer's numbers.
+
+        It also names the first module that is not finite, at `diverged_at` too.
+        """
+        last = min(max(self.step, self.diverged_at or 0), self.steps - 1)
+        return inspect_step(self.timeline, whole("step", step, 0, last))
 
     def advance(
         self,
@@ -45,9 +61,12 @@ class Steered(RunView):
         return self
 
     def set(self, group: int | str | None = None, **changes: object) -> Self:
-        """Change live hyperparameters from the next step. A diverged run can then go on."""
-        if changes:
-            self.timeline.edit(Edit(self.step, changes, group))
+        """Change live hyperparameters from the next step. A diverged run can then go on.
+
+        It can also `skip` steps, `drop` examples, reorder the data by `seed`, or change the
+        `batch_size`, `precision` or `schedule`.
+        """
+        _set(self, group, changes)
         return self
 
     def extend(self, steps: int) -> Self:
@@ -191,6 +210,19 @@ def run_around(timeline: Timeline, environment: devices.Environment) -> Run:
     return run
 
 # %% ../../nbs/runs/run.ipynb #00565748
+def _set(run: Steered, group: int | str | None, changes: dict[str, Any]) -> None:
+    timeline, knobs = run.timeline, run.config.knobs
+    own = [name for name in course.NAMES if name == "schedule" or name not in knobs]
+    turn = course.checked({name: changes.pop(name) for name in own if name in changes}, run.step)
+    if turn and changes:  # so that a refusal leaves no half of the change behind
+        now = run.optimizer.steering.current
+        now.replace(**check_changes(now, changes, run.step))
+    if turn := {name: value for name, value in turn.items() if value != []}:
+        timeline.edit(Edit(run.step, course=turn))
+    if changes:
+        timeline.edit(Edit(run.step, changes, group))
+
+
 def _train(run: Steered, count: int, progress: bool, until: Callable[[], bool]) -> None:
     count = min(count, run.steps - run.step)
     label = f"{run.task.name} on {devices.device_name(run.device)}"

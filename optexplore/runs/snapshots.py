@@ -17,7 +17,8 @@ from ..optim.base import OptimizerConfig
 from ..problems.batches import map_tensors, tensors_in
 from ..problems.models import learnable
 from .stepping import model_state
-from .stepping.trainer import Trainer, new_scaler
+from .stepping.course import Course
+from .stepping.trainer import Trainer, follow, new_scaler
 
 MOST = 48  # so that a small model's memory stays flat too
 
@@ -33,7 +34,7 @@ class Snapshot:
     scaler: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)  # from modules' `get_extra_state`
 
-    on_disk: ClassVar[bool] = False  # such a one takes no memory, and is never dropped
+    pinned: ClassVar[bool] = False  # such a one is never dropped
 
     def loaded(self) -> "Snapshot":
         """This snapshot, with its contents in memory."""
@@ -66,8 +67,11 @@ def least_size(trainer: Trainer) -> int:
     return sum(t.numel() * t.element_size() for t in tensors_in(held))
 
 
-def restore(trainer: Trainer, snapshot: Snapshot, config: OptimizerConfig) -> None:
-    """Go back to a snapshot, which was taken under `config`."""
+def restore(
+    trainer: Trainer, snapshot: Snapshot, config: OptimizerConfig, course: Course | None = None
+) -> None:
+    """Go back to a snapshot, which was taken under `config` and on `course`."""
+    follow(trainer, course or trainer.course)
     initial, params = trainer.frozen.initial, dict(learnable(trainer.model).named_parameters())
     snapshot = snapshot.loaded()
     trainer.frozen.check()
@@ -82,7 +86,7 @@ def restore(trainer: Trainer, snapshot: Snapshot, config: OptimizerConfig) -> No
 # %% ../../nbs/runs/snapshots.ipynb #e38b4c66
 def thinned(snapshots: list[Snapshot], budget: int) -> list[Snapshot]:
     """The snapshots to keep, within `budget` bytes."""
-    kept = [snapshot for snapshot in snapshots if not snapshot.on_disk]
+    kept = [snapshot for snapshot in snapshots if not snapshot.pinned]
     sizes, now = [0, *(snapshot.size for snapshot in kept[1:])], kept[-1].step
 
     def harm(index: int) -> float:
@@ -91,4 +95,4 @@ def thinned(snapshots: list[Snapshot], budget: int) -> list[Snapshot]:
     while len(kept) > 1 and (len(kept) > MOST or sum(sizes) > budget):
         index = min(range(1, len(kept) - 1), key=harm, default=-1)
         del kept[index], sizes[index]
-    return [snapshot for snapshot in snapshots if snapshot.on_disk or snapshot in kept]
+    return [snapshot for snapshot in snapshots if snapshot.pinned or snapshot in kept]

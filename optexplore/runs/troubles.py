@@ -46,7 +46,10 @@ def spikes(losses: Floats, first: float | None = None) -> list[Spike]:
         return []
     usual, noise = _levels(values)
     progress = abs((values[0] if first is None else first) - usual)
-    high = np.flatnonzero(values - usual > np.max([6 * noise, abs(usual) / 4, progress / 10], 0))
+    bar = np.max([6 * noise, abs(usual) / 4, progress / 10], 0)
+    if np.median(abs(np.diff(values) / values[1:])) < 0.05:  # full batches: the curve has no noise
+        bar = np.minimum(bar, np.max([6 * noise, 3 * abs(usual), progress / 100], 0))
+    high = np.flatnonzero(values - usual > bar)
     bursts = np.split(high, np.flatnonzero(np.diff(high) > APART) + 1) if len(high) else []
     ends = ((burst[0], burst[values[burst].argmax()]) for burst in bursts)
     return [Spike(int(places[a]), int(places[b]), float(usual[a])) for a, b in ends]

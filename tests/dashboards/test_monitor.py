@@ -52,7 +52,7 @@ def test_steering_a_script_beside_its_scheduler(tmp_path, monitor, steer):
             elif step == 5:
                 board.set(beta2=0.9, clip_norm=0.05)
                 board.panel.controls["lr"].box.value = "0.01"
-                with refuses("beta1"):
+                with refuses("less than 1"):
                     board.set(beta1=2)
                 assert "Waiting" in board.steering.text
                 wait_for(lambda: len(rec._listener.scribe.requests) == 2)

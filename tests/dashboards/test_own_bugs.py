@@ -49,7 +49,7 @@ HOLED = X.index_fill(0, torch.tensor([7]), torch.nan)
 CASES = {
     "The model's input was not finite": (nn.Identity(), HOLED, {}),
     "came out of layer 1 (Apply)": (Apply(torch.log), X, {}),
-    "made 0.weight not finite": (Apply(lambda x: (x - x).sqrt()), X, {}),
+    "backward pass of layer 1 (Apply), at its sqrt": (Apply(lambda x: (x - x).sqrt()), X, {}),
     "arose in the loss or the targets": (
         nn.Identity(),
         X,

@@ -71,7 +71,7 @@ def test_facts(tmp_path):
     model.unused, model[0].bias.requires_grad = nn.Parameter(torch.ones(2)), False
     opt = adam(model)
     model[3] = nn.Linear(16, 2)
-    with pytest.warns(match="not in the model"), ox.record(model, opt, tmp_path) as rec:
+    with ox.record(model, opt, tmp_path) as rec:
         for step, batch in enumerate(rec.batches(batches(12))):
             loss_fn(model, batch).backward()
             if step == 6:
@@ -80,6 +80,7 @@ def test_facts(tmp_path):
     assert ox.load_recording(tmp_path).facts == {
         "frozen": ["0.bias"],
         "no_gradient": ["unused"],
+        "not_in_model": [[2], [2, 16]],
         "not_in_optimizer": ["3.weight", "3.bias"],
         "stale_gradients": [1],
         "state_restarted": [6],

@@ -41,6 +41,7 @@ from optexplore.runs.files.record import (
 from ..history import History
 from ..packing import described, pack, unpack
 from ..snapshots import Snapshot, capture
+from ..stepping import course
 from ..stepping.model_state import Tensors
 from ..stepping.trainer import Setup, evaluate
 from ..timeline import RESTART, Edit, Origin, Recorded, Timeline, begin, retrace
@@ -61,7 +62,9 @@ def edit_as_data(edit: Edit) -> dict[str, Any]:
 
 def edit_from(saved: SavedEdit, given: list[OptimizerConfig], path: PathLike) -> Edit:
     config = config_from(saved.optimizer, given, path) if saved.optimizer else None
-    return Edit(saved.step, saved.changes, saved.group, config, saved.course)
+    with blaming(path, ours_too=True):
+        turn = RESTART if saved.course == RESTART else course.checked(saved.course, saved.step)
+    return Edit(saved.step, saved.changes, saved.group, config, turn)
 
 
 def save_run(timeline: Timeline, environment: Environment, path: PathLike, frozen: bool) -> None:

@@ -12,6 +12,7 @@ import torch
 
 from ...optim.base import OptimizerConfig
 from ...optim.code import call, preamble, to_code
+from ...optim.schedules.base import as_schedule
 from ...problems.task import Task
 from ..timeline import RESTART, Edit, Timeline
 
@@ -44,6 +45,9 @@ def task_code(task: Task) -> str | None:
 def _edit_line(edit: Edit) -> str:
     if edit.optimizer is not None:
         return f"run = {call('run.fork', optimizer=edit.optimizer)}"
+    if edit.course:
+        schedule = {k: as_schedule(v) for k, v in edit.course.items() if k == "schedule"}
+        return call("run.set", **edit.course | schedule)
     group = {} if edit.group is None else {"group": edit.group}
     return call("run.set", **edit.changes, **group)
 

@@ -7,12 +7,20 @@ __all__ = ['StepSource', 'SeededSteps']
 
 # %% ../../../nbs/runs/stepping/sources.ipynb #498c0d40
 import copy
+from collections.abc import Sized
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
+import torch
+
 from ...aliases import Batch
+from ...errors import OptexploreError
+from ...problems.batches import tensors_in
+from ...problems.data import Source
 from ...problems.randomness import derive, reseed
-from .feed import Feed
+from ...problems.samplers import copy_sampler, one_epoch
+from .course import Course, Example
+from .feed import Feed, indices_from
 
 # %% ../../../nbs/runs/stepping/sources.ipynb #e262fdbc
 class StepSource(Protocol):
@@ -28,6 +36,12 @@ class StepSource(Protocol):
     def batches(self, step: int) -> list[Batch]:
         """The batches whose gradients make up `step`, on the device."""
 
+    def examples(self, step: int) -> list[list[Example] | None]:
+        """Which examples each of those batches holds, where that is known."""
+
+    def along(self, course: Course) -> Self:
+        """These steps on another course. One that cannot be followed is refused."""
+
     def twin(self) -> Self:
         """The same steps, for a fork."""
 
@@ -42,6 +56,7 @@ class SeededSteps:
     feed: Feed
     seed: int
     accumulate: int = 1
+    plain: "SeededSteps | None" = None  # as it was before any change of course
 
     @property
     def limit(self) -> str | None:
@@ -53,8 +68,51 @@ class SeededSteps:
     def batches(self, step: int) -> list[Batch]:
         return self.feed.batches(self.seed, step, self.accumulate)
 
+    def examples(self, step: int) -> list[list[Example] | None]:
+        if self.limit or self.feed.source.batched_by == "dataset":
+            return []
+        batches = next(indices_from(self.feed, self.seed, step, self.accumulate))
+        return [rows.tolist() if torch.is_tensor(rows) else list(rows) for rows in batches]
+
+    def along(self, course: Course) -> Self:
+        plain = self.plain or self
+        feed = plain.feed.altered(_reordered(plain, course), course.drop)
+        seed = plain.seed if course.seed is None else course.seed
+        return replace(self, feed=feed, seed=seed, plain=plain)
+
     def twin(self) -> Self:
         return replace(self, feed=copy.copy(self.feed))
 
     def rest(self) -> None:
         self.feed.rest()
+
+
+def _reordered(plain: SeededSteps, course: Course) -> Source:
+    source = plain.feed.source
+    made = f"its {source.batched_by} makes the batches"
+    for name, value, reason in (
+        ("seed", course.seed is not None, source.limit),
+        ("drop", course.drop, source.limit or made * (source.batched_by == "dataset")),
+        ("batch_size", course.batch_size, source.limit or made * (source.batched_by != "size")),
+    ):
+        if value and reason:
+            raise OptexploreError(f"{name} cannot change for this data: {reason}.", name)
+    data = source.tensors if source.dataset is None else source.dataset
+    size = (
+        len(tensors_in(data)[0])
+        if source.dataset is None
+        else len(data)
+        if isinstance(data, Sized)
+        else None
+    )
+    for example in course.drop:
+        if isinstance(example, str) or (size and example >= size):
+            raise OptexploreError(f"There is no example {example} among the {size}.", "drop")
+    if size and len(course.drop) >= size:
+        raise OptexploreError("That would drop every example.", "drop")
+    if course.seed is not None and source.sampler is not None:
+        firsts = (next(one_epoch(copy_sampler(source.sampler, data), s, 0)) for s in range(4))
+        if len(set(map(repr, firsts))) == 1:
+            raise OptexploreError("This sampler's order does not depend on the seed.", "seed")
+    source = source if course.seed is None else replace(source, shuffle=True)
+    return source.resized(course.batch_size) if course.batch_size else source

@@ -21,10 +21,16 @@ from ...optim.contrast import setting_text, told_apart
 from ...optim.options import OptimizerOptions
 from ...plots.curves import Values, smooth
 from ...plots.style import Spec
-from ...plots.training import middle_column, part_traces, training_traces, trouble_traces
+from optexplore.plots.training import (
+    counted_losses,
+    middle_column,
+    part_traces,
+    training_traces,
+    trouble_traces,
+)
 from ...runs import troubles
 from ...runs.run import Run
-from ...runs.timeline import marks_of
+from ...runs.timeline import RESTART, marks_of
 from ..tracebacks import explain
 
 # %% ../../../nbs/worker/hosts/branches.ipynb #be65986c
@@ -46,12 +52,13 @@ class Branch:
     @property
     def tag(self) -> str:
         """Its optimizer, and what was changed at the fork."""
-        at_fork = (e for e in self.run.edits if e.step == self.origin and self.parent is not None)
+        at_fork = [e for e in self.run.edits if e.step == self.origin and self.parent is not None]
         changes: dict[str, object] = {}
         for edit in at_fork:
             changes = {} if edit.optimizer else changes | edit.changes
         said = ", ".join(setting_text(*change) for change in list(changes.items())[:2])
-        return f"{type(self.run.config).__name__} {said}".strip()
+        turns = (str(edit) for edit in at_fork if edit.course and edit.course != RESTART)
+        return f"{type(self.run.config).__name__} {', '.join(filter(None, [said, *turns]))}".strip()
 
 
 def names_of(branches: Sequence[Branch], short: bool = False) -> list[str]:
@@ -100,10 +107,13 @@ def score_text(name: str, value: float) -> str:
 
 def loss_at(run: Run, step: int) -> float | None:
     """The mean training loss of the last few steps before `step`."""
-    recent = run.timeline.history.columns["loss"].values[
-        max(0, step - min(15, 1 + step // 4)) : step
-    ]
-    known = [loss for loss in recent if math.isfinite(loss)]
+    columns, recent = (
+        run.timeline.history.columns,
+        range(max(0, step - min(15, 1 + step // 4)), step),
+    )
+    empty = columns["empty"].before(step).steps[-15:] if "empty" in columns else ()
+    losses = (columns["loss"].values[each] for each in recent if each not in empty)
+    known = list(filter(math.isfinite, losses))
     return float(np.mean(known)) if known else None
 
 
@@ -111,11 +121,10 @@ def settings_at(run: Run, step: int) -> tuple[OptimizerConfig, OptimizerOptions]
     """The config that a fork at `step` would have, and that with its live changes."""
     if step >= run.step:
         return run.config, run.optimizer.steering.current
-    config, changes = run.timeline.config, dict[str, object]()
-    for edit in (edit for edit in run.edits if edit.step <= step and edit.group is None):
-        config, changes = (
-            (edit.optimizer, {}) if edit.optimizer else (config, changes | edit.changes)
-        )
+    edits, changes = [edit for edit in run.edits if edit.step <= step], dict[str, object]()
+    for edit in (edit for edit in edits if edit.group is None):
+        changes = {} if edit.optimizer else changes | edit.changes
+    config = run.timeline.config_after(len(edits))
     return config, config.bare().replace(**changes)
 
 # %% ../../../nbs/worker/hosts/branches.ipynb #bbaaf28c
@@ -139,7 +148,7 @@ def traces_of(branch: Branch, name: str, smoothing: int, active: bool) -> list[S
         marks = marks_of([edit for edit in run.edits if branch.origin <= edit.step <= run.step])
         line = branch.line | {"width": 2.2 if active else 1.6}
         traces = training_traces(columns, marks, name, line, smoothing, parts=False)
-        traces += trouble_traces(_troubles(branch, *whole["loss"]))
+        traces += trouble_traces(_troubles(branch, *counted_losses(whole)))
         branch.drawn = (state, traces + (part_traces(whole, smoothing) if active else []))
     return branch.drawn[1]
 

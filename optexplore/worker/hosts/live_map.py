@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ...aliases import Floats
 from ...analysis import following, trails
-from ...analysis.probe import Probe, uncompiled
+from ...analysis.probe import Probe
 from ...analysis.slices import Landscape, Plane
 from ...analysis.subjects import Earlier
 from ...errors import OptexploreError
@@ -28,6 +28,7 @@ from ...plots.style import Spec
 from ...plots.ticks import roundest
 from ...problems.batches import batch_size_of
 from ...problems.task import without_gradients
+from ...runs.devices import uncompiled
 from ...runs.run import Run
 from .branches import Branch, before_the_spike, loss_at, names_of
 from .report import Picture, awaited
