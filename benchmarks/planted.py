@@ -90,7 +90,7 @@ def adapter():
 
 
 def made(kind, data=None, model=None, seed=0, **options):
-    """A task of a kind. `data(x, y)` and `model(module)` may change theirs in place, or return others."""
+    """A task of a kind. `data(x, y)` and `model(module)` change theirs, or return others."""
     torch.manual_seed(seed)
     module, x, y, usual = kind()
     with torch.no_grad():
@@ -195,7 +195,7 @@ FAULTS = {
         lambda: run(
             mlp, Adam(lr=0.02, betas=(0.9, 0.9)), 500, few(200), batch_size=200, valid=None
         ),
-        lambda: run(regression, Adam(lr=0.01, betas=(0.9, 0.99)), 1500, few(32), valid=None),
+        lambda: run(transformer, Adam(lr=0.01, betas=(0.9, 0.95)), 800, few(64), valid=None),
     ],
     "eps-too-large": [
         lambda: run(mlp, Adam(lr=3e-3, eps=1.0)),
@@ -238,7 +238,9 @@ FAULTS = {
         lambda: run(
             cnn,
             Adam(lr=0.03),
-            criterion=lambda out, y: -(F.one_hot(y, 10) * (4 * out).softmax(1).log()).sum(1).mean(),
+            criterion=lambda out, y: (
+                -(F.one_hot(y, 10) * (40 * out).softmax(1).log()).sum(1).mean()
+            ),
         ),
     ],
     "precision": [

@@ -29,7 +29,7 @@ def split_folder(words: list[str]) -> tuple[str | None, list[str]]:
 
 # %% ../../nbs/cli/main.ipynb #65409fd8
 def _all_folders(words: list[str], parser: argparse.ArgumentParser) -> tuple[list[Path], list[str]]:
-    folders = []
+    folders: list[Path] = []
     while (split := split_folder(words))[0] is not None:
         folders, words = [*folders, Path(split[0])], split[1]
     if not folders:

@@ -24,6 +24,7 @@ from optexplore.plots.training import (
     training_layout,
     training_traces,
     trouble_traces,
+    window_for,
 )
 from ..runs import troubles
 from ..runs.timeline import Edit, marks_of
@@ -92,11 +93,12 @@ def draw_curves(plot: Plot, trainings: Sequence[Followed], waiting: str, log: bo
     middle, traces = middle_column(list(drawn[-1].columns)), []
     wanted, nothing = ["loss", "lr", "grad_norm", middle], (np.empty(0), np.empty(0))
     for each in drawn:
-        columns = {key: each.columns.get(key, nothing) for key in wanted}
-        columns |= {key: each.columns[key] for key in each.columns.keys() & {"valid_loss"}}
-        smoothing = 15 if len(columns["loss"][0]) > 30 else 1
+        keys = [*wanted, *["valid_loss"] * ("valid_loss" in each.columns)]
+        columns: Columns = {key: each.columns.get(key, nothing) for key in keys}
+        smoothing = window_for(columns["loss"][0])
         traces += training_traces(columns, marks_of(each.edits), each.name, each.line, smoothing)
-    traces += trouble_traces([mark for t in drawn for mark in troubles.marks(*t.columns["loss"])])
+    marks = [mark for each in drawn for mark in troubles.marks(*each.columns["loss"])]
+    traces += trouble_traces(marks, max(each.columns["loss"][0].max(initial=0) for each in drawn))
     losses = np.concatenate([each.columns["loss"][1] for each in drawn])
     scored = ["valid_loss"] * any("valid_loss" in each.columns for each in drawn)
     frame = training_layout([*wanted, *scored], log and not (losses < 0).any())

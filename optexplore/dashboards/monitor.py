@@ -9,7 +9,6 @@ __all__ = ['MOST', 'Tail', 'Monitor']
 import contextlib
 import json
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,8 @@ from .widgets.controls import ConfigPanel
 from .widgets.frame import actions
 from .widgets.parts import Note, Picker, dropdown, reveal
 from .widgets.plot import Plot
+from ..diagnosis.diagnose import diagnose
+from ..diagnosis.report import Diagnosis
 from ..errors import OptexploreError, brief, whole
 from ..optim.base import OptimizerConfig
 from ..optim.contrast import setting_text, told_apart
@@ -45,6 +46,7 @@ class Tail:
         self.path, self.problem, self.scheduled = path, "", False
         self.past: Recording | None = None
         self.asked: list[dict[str, Any]] = []  # changes that the script has yet to answer
+        self.diagnosed: tuple[int, Diagnosis] | None = None  # with the step that it is of
         self._seen: object = None
 
     def look(self) -> bool:
@@ -115,10 +117,14 @@ class Monitor(Following):
     It takes whatever `ox.load_recording` does, and waits for a folder that is not there yet.
     """
 
+    side: Plot
+    panel: ConfigPanel
+    steering: Note
+
     pause = 0.5
 
     def __init__(self, folders: PathLike | Sequence[PathLike]) -> None:
-        given = list(folders) if isinstance(folders, list | tuple) else [folders]
+        given: list[Any] = list(folders) if isinstance(folders, list | tuple) else [folders]
         if not 0 < len(given) <= MOST:
             raise OptexploreError(f"Give 1 to {MOST} folders, not {brief(given)}.", "folders")
         self.tails, self.active = [Tail(as_path(path).absolute()) for path in given], 0
@@ -144,6 +150,15 @@ class Monitor(Following):
             self.tails[self.active].ask(changes)
             self.draw()
 
+    def diagnose(self) -> Diagnosis:
+        """Show what the chosen recording's record alone says about its trouble."""
+        if (past := (tail := self.tails[self.active]).past) is None:
+            raise OptexploreError("There is nothing to diagnose yet.")
+        found = diagnose(past, seconds=10, progress=False)
+        tail.diagnosed, self.tabs.value = (past.steps, found), "diagnosis"
+        self.draw()
+        return found
+
     def code(self) -> str:
         """The calls that open and draw the chosen recording."""
         past, path = self.tails[self.active].past, str(self.tails[self.active].path)
@@ -165,14 +180,21 @@ class Monitor(Following):
 
 
 def _names_of(paths: list[Path]) -> list[str]:
-    """Each path, less what they all begin with."""
-    shared = os.path.commonpath([path.parent for path in paths])
-    return told_apart([str(path.relative_to(shared)) for path in paths])
+    """As few of each path's last parts as tell them apart."""
+    for count in range(1, max(len(path.parts) for path in paths) + 1):
+        names = [str(Path(*path.parts[-count:])) for path in paths]
+        if len(set(names)) == len(set(paths)):
+            break
+    return told_apart(names)
 
 # %% ../../nbs/dashboards/monitor.ipynb #4dabd9f1
 def _assemble(board: Monitor) -> None:
     def redraw(_: object) -> None:
         board.draw()
+
+    def diagnosing() -> None:
+        with board.saved.catching():
+            board.diagnose()
 
     def slide(config: Any, name: str) -> None:
         board.set(**{name: config.get(name)})
@@ -181,21 +203,30 @@ def _assemble(board: Monitor) -> None:
         Plot("Each layer, or a logged number"),
         Picker(board.select, "Show its numbers"),
     )
-    views = [("Curves", "curves"), ("Layers", "layers"), ("Logged numbers", "logged")]
+    views = [
+        ("Curves", "curves"),
+        ("Layers", "layers"),
+        ("Logged numbers", "logged"),
+        ("Diagnosis", "diagnosis"),
+    ]
     board.tabs = parts.tabs(views, redraw)
     quantities = [(title, key) for key, title in LAYER_VIEWS.items()]
     board.quantity = parts.compact(
         dropdown("Show", quantities, "update_ratio", redraw, "Of each layer")
     )
     board.column = parts.compact(dropdown("Show", [], None, redraw, "What the script logged"))
-    board.left = parts.column(board.quantity, board.column, board.side)
+    board.findings = parts.styled(widgets.HTML(), "ox-findings")
+    board.left = parts.column(board.quantity, board.column, board.findings, board.side)
     board.log_scale = parts.on_edit(
         widgets.Checkbox(True, description="Log scale for the loss", indent=False), redraw
     )
     board.panel = ConfigPanel(OptimizerConfig(), slide, live_only=True)
     board.steering, board.kept, board.facts = Note(), Note(), Note(style="ox-problem")
     board.notes.append(board.facts)
-    ending = actions(board.code_button("The calls that open this recording"), board.image_button())
+    ask = parts.button("Diagnose", "Read the record for the cause of any trouble", diagnosing)
+    ending = actions(
+        ask, board.code_button("The calls that open this recording"), board.image_button()
+    )
     side = [Note("Recordings", "ox-heading"), board.picker, Note("Steer", "ox-heading")]
     side += [
         board.steering,
@@ -255,6 +286,10 @@ def _draw_side(board: Monitor, shown: list[Followed]) -> None:
     usual = ("loss", "lr", "grad_norm", "seconds")
     names = [str(key) for key in (past.curves if past else ()) if key not in usual]
     reveal(board.column, view == "logged" and bool(names))
+    reveal(board.findings, view == "diagnosis")
+    reveal(board.side, True)
+    if view == "diagnosis":
+        return _draw_diagnosis(board, board.tails[board.active])
     traces: list[Spec] = []
     if view == "layers" and past:
         title, scale = LAYER_VIEWS[board.quantity.value], "log"
@@ -274,11 +309,24 @@ def _draw_side(board: Monitor, shown: list[Followed]) -> None:
     return board.side.draw(traces=traces)
 
 
+def _draw_diagnosis(board: Monitor, tail: Tail) -> None:
+    if tail.diagnosed is None:
+        board.findings.value = ""
+        return board.side.clear(
+            "Press Diagnose to read this recording for the cause of any trouble."
+        )
+    step, found = tail.diagnosed
+    board.findings.value = f"<p><small>As of step {step:,}</small></p>{found._repr_html_()}"
+    reveal(board.side, bool(found.shown))
+    board.side.show(*found.drawing(examples=True), view="diagnosis")
+    return board.side.draw()
+
+
 def _show_steering(board: Monitor, tail: Tail) -> None:
     reveal(board.panel, not tail.deafness)
     if tail.deafness or not tail.past:
         return board.steering.say(tail.deafness)
-    last = next(reversed(_answers(tail.past)), {})
+    last = [{}, *_answers(tail.past)][-1]
     made = ", ".join(setting_text(*change) for change in last.get("changes", {}).items())
     answer = last.get("text") or (made and f"The script took {made} at step {last['step']:,}.")
     board.steering.say("Waiting for the script's next step…" if tail.asked else answer)

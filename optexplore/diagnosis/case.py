@@ -26,6 +26,7 @@ from optexplore.diagnosis.symptoms import (
     lasting_trouble,
     spikes_in,
 )
+from ..plots.ticks import rough
 from ..problems.randomness import CPU, borrowed
 from ..recording.recording import Recording
 from ..recording.source import RecordedSteps
@@ -130,8 +131,9 @@ def _did_harm(case: "Case", jump: Trouble) -> bool:
     before = sample_loss(lab.at(case.before(jump, 5)))
     steps = sorted({min(jump.peak + later, lab.run.step) for later in (0, 2)})
     after = max(np.nan_to_num(sample_loss(lab.at(step)), nan=math.inf) for step in steps)
-    smooth = np.median(abs(np.diff(case.curve.losses) / case.curve.losses[1:])) < 0.05
-    least = min(progress / 4, max(3 * abs(before), progress / 100)) if smooth else progress / 4
+    least = progress / 4
+    if troubles.is_noiseless(case.curve.losses):
+        least = min(least, max(9 * jump.usual, progress / 300) / 2)
     return bool(after - before > max(least, abs(before) / 4))
 
 # %% ../../nbs/diagnosis/case.ipynb #98d58102
@@ -215,5 +217,5 @@ class Case(Record):
             if trial.run.step == self.lab.end
             else f"by step {trial.run.step:,} the loss is"
         )
-        theirs = f"{control.last:.3g}" if math.isfinite(control.last) else "NaN"
-        return f"{when} {trial.curve.last:.3g} instead of {theirs}"
+        theirs = f"{rough(control.last)}" if math.isfinite(control.last) else "NaN"
+        return f"{when} {rough(trial.curve.last)} instead of {theirs}"

@@ -101,7 +101,7 @@ class Inquiry:
         return self._note(cause, lead, trial)
 
     def _note(self, cause: Cause, lead: Lead, trial: Trial | None) -> None:
-        result = f"with {trial.label}, {trial.outcome}" if trial else ""
+        result = f"{trial.phrase}, {trial.outcome}" if trial else ""
         if (trial and trial.cured) or lead.certain or (lead.plain and not trial):
             evidence = f"{lead.evidence} {result[:1].upper()}{result[1:]}{'.' * bool(result)}"
             effect = self.findings and cause.look is wiring.dead_by_the_end

@@ -49,6 +49,10 @@ class Trial:
     outcome: str = ""
 
     @property
+    def phrase(self) -> str:
+        return self.label if self.label.startswith("without") else f"with {self.label}"
+
+    @property
     def curve(self) -> Curve:
         return curve_of(self.run).between(self.at, math.inf)
 
@@ -109,7 +113,7 @@ class Lab:
         with line.trainer.isolated():
             alter(line.trainer)
         line.snapshots[1:] = [Pinned(**vars(capture(line.trainer, at, line.applied)))]
-        line.gaps, line.origin = [range(at)], Origin(f"ox.diagnose(run), with {label}", at)
+        line.gaps, line.origin = [range(at)], Origin(f"ox.diagnose(run), {trial.phrase}", at)
         return trial
 
     def carry(self, trial: Trial, stop: float = math.inf, must: int = 0) -> int:

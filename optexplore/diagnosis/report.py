@@ -16,6 +16,7 @@ from .lab import Trial
 from .symptoms import Curve, Trouble
 from ..plots.curves import curve, stacked
 from ..plots.style import INK, PALETTE, Drawing, Figure, blank, to_figure
+from ..plots.ticks import rough
 from ..plots.training import calm, trouble_traces
 from ..runs.inspecting.batches import draw_examples
 from ..runs.run import Run
@@ -85,18 +86,18 @@ class Diagnosis:
             return str(self.trouble or "")
         if len(self.curve) < 2:
             return "There are too few losses to judge."
-        fall = f"The loss goes from {self.curve.first:.3g} to {self.curve.last:.3g}."
+        fall = f"The loss goes from {rough(self.curve.first)} to {rough(self.curve.last)}."
         return f"{fall} Nothing wrong was found{' so far' * bool(self.untried)}."
 
     @property
     def small_print(self) -> list[str]:
         lines = [f"Not {cause}: {reason}." for cause, reason in self.ruled_out.items()]
-        lines += [f"No sign of: {', '.join(self.no_sign)}."] * bool(self.no_sign)
-        return (
-            lines
-            + [f"Time ran out before: {', '.join(self.untried)}."] * bool(self.untried)
-            + self.notes
-        )
+        return lines + [f"No sign of: {', '.join(self.no_sign)}."] * bool(self.no_sign)
+
+    @property
+    def caveats(self) -> list[str]:
+        late = f"Time ran out before: {', '.join(self.untried)}."
+        return [late] * bool(self.untried) + self.notes
 
     def figure(self) -> Drawing:
         if not len(self.curve) and not self.experiments:
@@ -105,11 +106,11 @@ class Diagnosis:
         others = [each for each in self.experiments if each not in cures][-4:]
         lines = [("original", self.curve, {"color": INK, "width": 2.5})]
         lines += [
-            (f"with {t.label}", t.curve, {"color": c, "width": 1.2, "dash": "dot"})
+            (t.phrase, t.curve, {"color": c, "width": 1.2, "dash": "dot"})
             for t, c in zip(others, PALETTE[3:], strict=False)
         ]
         lines += [
-            (f"with {t.label}: the cure", t.curve, {"color": c, "width": 2.5})
+            (f"{t.phrase}: the cure", t.curve, {"color": c, "width": 2.5})
             for t, c in zip(cures, PALETTE, strict=False)
         ]
         traces = [
@@ -126,7 +127,7 @@ class Diagnosis:
             and len(self.curve)
         ):
             name = "spike" if trouble.kind == "spike" else "not finite"
-            traces += trouble_traces([(trouble.peak, trouble.height, name)])
+            traces += trouble_traces([(trouble.peak, trouble.height, name)], self.curve.steps[-1])
         positive = all((c.losses > 0).all() for _, c, _ in lines)
         frame = stacked(
             [("Loss · the original, and each experiment", "log" if positive else "linear", 1)]
@@ -135,15 +136,30 @@ class Diagnosis:
         traces[0]["showlegend"] = False
         return traces, frame | {"showlegend": True, "legend": below}
 
+    @property
+    def shown(self) -> Sequence[tuple[str, torch.Tensor]]:
+        return self.findings[0].shown if self.findings else ()
+
+    def drawing(self, examples: bool) -> Drawing:
+        """The offending examples if they are asked for and there are any, or else the losses."""
+        return draw_examples(self.shown) if examples and self.shown else self.figure()
+
     def plot(self) -> Figure:
         """The original loss beside the experiments', as a plotly figure."""
         return to_figure(*self.figure())
 
     def __repr__(self) -> str:
         findings = [f"{n}. {finding!r}" for n, finding in enumerate(self.findings, 1)]
-        return "\n".join(filter(None, [self.headline, *findings, *self.small_print]))
+        return "\n".join(filter(None, [self.headline, *findings, *self.caveats, *self.small_print]))
 
     def _repr_html_(self) -> str:
         findings = "".join(finding._repr_html_() for finding in self.findings)
+        findings += "".join(f"<p>{html.escape(note)}</p>" for note in self.caveats)
         small = "<br>".join(map(html.escape, self.small_print))
-        return f"<p>{html.escape(self.headline)}</p>{findings}<p><small>{small}</small></p>"
+        said = any(self.headline in finding.evidence for finding in self.findings)
+        lead = f"<p>{html.escape(self.headline)}</p>" * (not said)
+        return (
+            f"{lead}{findings}<details><summary>What was checked</summary>{small}</details>"
+            if small
+            else lead + findings
+        )

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..aliases import Batch
+from ..plots.ticks import rough
 from ..problems.examples import columns_of
 from ..progress import tick
 from ..runs.stepping.course import Example
@@ -32,11 +33,14 @@ class Oddity(NamedTuple):
 
     def __str__(self) -> str:
         if self.distance == math.inf:
-            return f"has {self.value} in its {self.part}"
+            return f"has {'NaN' if math.isnan(self.value) else 'infinity'} in its {self.part}"
         ratio = float(f"{abs(self.value) / (self.usual or 1):.2g}")
         if ratio < FAR / 2:
-            return f"has {self.value:.3g} in its {self.part}, far from the others' {self.usual:.3g}"
-        return f"has {self.part} {ratio:,.10g} times the others' (as large as {self.value:.3g})"
+            return (
+                f"has {rough(self.value)} in its {self.part}, far from the others' "
+                f"{rough(self.usual)}"
+            )
+        return f"has {self.part} {ratio:,.10g} times the others' (as large as {rough(self.value)})"
 
 
 def _features(column: torch.Tensor) -> torch.Tensor:
@@ -51,9 +55,10 @@ def _odd_rows(table: torch.Tensor, examples: list[Example], part: str) -> list[O
     sample = table[:: 1 + len(table) // 4096].nan_to_num(math.nan, math.nan, math.nan)
     centre = sample.nanmedian(0).values
     spread = (sample - centre).abs().nanquantile(0.9, 0)
-    if not (spread > 0).any():
-        spread = torch.full_like(spread, math.inf)
-    spread = spread.where(spread > 0, math.nan).fmax(spread[spread > 0].median() * (spread <= 0))
+    spread = spread.fmax(centre.abs() / 10)
+    spread = spread.where(
+        spread > 0, spread[spread > 0].median() if (spread > 0).any() else math.inf
+    )
     distances, places = ((table - centre).abs() / spread).nan_to_num(math.inf, math.inf).max(1)
     usual = sample.abs().nanquantile(0.9, 0).fmax(spread.nan_to_num(0, 0))
     odd = ((row, int(places[row])) for row in (distances > FAR).nonzero().flatten().tolist())

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from scipy.ndimage import median_filter
 
 from ..aliases import Floats
+from ..plots.ticks import rough
 from ..runs import troubles
 
 # %% ../../nbs/diagnosis/symptoms.ipynb #3b5c0ab3
@@ -81,7 +82,7 @@ class Trouble(NamedTuple):
     height: float
 
     def __str__(self) -> str:
-        moved = f"from {self.usual:.3g} to {self.height:.3g}"
+        moved = f"from {rough(self.usual)} to {rough(self.height)}"
         climbed = f", having climbed {moved} since step {self.onset:,}" * self.climbed
         return {
             "divergence": f"The loss is not finite at step {self.peak:,}{climbed}.",

@@ -55,4 +55,4 @@ class RecordingCallback:
         """End the recording. The framework does this when its training ends."""
         recorder, self.recorder = self.recorder, None
         if recorder:
-            recorder.__exit__(error and type(error), error, None)
+            recorder.__exit__(type(error) if error else None, error, None)

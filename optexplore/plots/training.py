@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Columns', 'ALARM', 'OWN_COLUMNS', 'part_columns', 'middle_column', 'title_of', 'training_layout', 'part_traces',
-           'calm', 'counted_losses', 'training_traces', 'trouble_traces', 'layer_traces']
+           'calm', 'window_for', 'counted_losses', 'training_traces', 'trouble_traces', 'layer_traces']
 
 # %% ../../nbs/plots/training.ipynb #89626406
 from collections.abc import Mapping, Sequence
@@ -81,6 +81,11 @@ def calm(loss: Values, window: int) -> Values:
     return np.exp(smooth(np.log(loss), window)) if (loss > 0).all() else smooth(loss, window)
 
 
+def window_for(steps: Values) -> int:
+    """How many losses to smooth over. Those of a sparse log are means already."""
+    return 15 if len(steps) and steps[-1] - steps[0] < 2 * len(steps) else 1
+
+
 def counted_losses(columns: Columns) -> tuple[Values, Values]:
     """The steps and losses, less the steps that had no loss to speak of."""
     steps, loss = columns["loss"]
@@ -130,8 +135,8 @@ def training_traces(
     return traces
 
 # %% ../../nbs/plots/training.ipynb #580b5a39
-def trouble_traces(marks: Sequence[tuple[int, float, str]]) -> list[Spec]:
-    """A sign at each spike or NaN, given as a step, a height and a name. The highest are named."""
+def trouble_traces(marks: Sequence[tuple[int, float, str]], last: float) -> list[Spec]:
+    """A sign at each spike or NaN, given as a step, a height and a name, up to step `last`."""
     shown = sorted(marks, key=lambda mark: (mark[2] == "spike", -mark[1]))[:50]
     if not shown:
         return []
@@ -139,7 +144,8 @@ def trouble_traces(marks: Sequence[tuple[int, float, str]]) -> list[Spec]:
     symbols = ["circle-open" if name == "spike" else "x" for name in names]
     marker = {"symbol": symbols, "size": 11, "color": ALARM, "line": {"width": 2}}
     labels = [name * (name not in names[:index]) for index, name in enumerate(names)]
-    words = {"mode": "markers+text", "text": labels, "textposition": "middle left"}
+    sides = ["middle right" if step < last / 2 else "middle left" for step in steps]
+    words = {"mode": "markers+text", "text": labels, "textposition": sides}
     hover = {"hovertext": list(names), "hovertemplate": "step %{x}: %{hovertext}<extra></extra>"}
     trace = dots(np.array(steps), np.array(heights), marker, name="trouble", showlegend=False)
     return [{**trace, **words, **hover, "textfont": {"color": ALARM, "size": 12}}]

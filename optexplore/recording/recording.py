@@ -20,7 +20,7 @@ from torch import nn
 from ..aliases import Device
 from ..errors import OptexploreError, listed
 from ..plots.style import Figure, blank, colour, to_figure
-from ..plots.training import training_layout, training_traces, trouble_traces
+from ..plots.training import training_layout, training_traces, trouble_traces, window_for
 from ..problems.data import Examples
 from ..problems.losses import Loss
 from . import folders, logs
@@ -82,7 +82,10 @@ class Contents:
         """At intervals, each parameter's weight norm, gradient norm and update-to-weight ratio."""
         history, curves = History(), self.layer_curves
         for name in dict.fromkeys(key[0] for key in curves):
-            own = [curves.get((name, column), ([], [])) for column in LAYER_COLUMNS]
+            own = [
+                curves.get((name, column), (np.empty(0, int), np.empty(0)))
+                for column in LAYER_COLUMNS
+            ]
             count = min(len(steps) for steps, _ in own)  # a kill may have cut the last row short
             for column, (steps, values) in zip(LAYER_COLUMNS, own, strict=True):
                 history.columns[name, column] = Series(steps[:count], values[:count])
@@ -215,9 +218,9 @@ class Recording(Contents):
         if not any(len(steps) for steps, _ in columns.values()):
             return to_figure(*blank("There is no loss, rate or gradient norm to draw yet."))
         line = {"color": colour(name.lower()), "width": 2}
-        smoothing = 15 if len(columns["loss"][0]) > 100 else 1
+        smoothing = window_for(columns["loss"][0])
         traces = training_traces(columns, marks_of(self.edits), self.path.name, line, smoothing)
-        traces += trouble_traces(troubles.marks(*columns["loss"]))
+        traces += trouble_traces(troubles.marks(*columns["loss"]), self.steps)
         return to_figure(traces, training_layout(list(columns))).update_layout(height=560)
 
     def __repr__(self) -> str:

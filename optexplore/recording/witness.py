@@ -14,13 +14,14 @@ import json
 import math
 import random
 import traceback
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import nn
 
 from ..aliases import Scalar
+from ..optim.base import OptimizerConfig
 from ..optim.checkpoint import attributes_of
 from ..optim.names import class_path
 from ..optim.outside import config_class
@@ -31,17 +32,19 @@ from ..runs.packing import Unstorable, described, pack
 from ..runs.stepping import model_state
 
 Tensors = dict[str, torch.Tensor]
+_bit_generator = vars(np.random)["get_bit_generator"]  # which its type stubs leave out
 
 # %% ../../nbs/recording/witness.ipynb #db7fa2c0
-def bare(model: nn.Module) -> nn.Module:
+def bare(wrapped: nn.Module) -> nn.Module:
+    model: Any = wrapped
     while True:
         kinds = {cls.__name__ for cls in type(model).__mro__}
         if kinds & {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "_FabricModule"}:
-            model = model.get_submodule("module") if "module" in model._modules else model.module
+            model = model.module
         elif "OptimizedModule" in kinds:
             model = model._orig_mod
         else:
-            return model
+            return cast(nn.Module, model)
 
 
 def modules_in(model: nn.Module) -> dict[str, nn.Module]:
@@ -128,22 +131,23 @@ def whole_checksum(tensors: Tensors, frozen: set[str]) -> torch.Tensor:
     real = [t.detach() for t in moving if t.is_floating_point() and t.layout == torch.strided]
     wide = torch.float32 if real[0].is_mps else torch.float64
     lengths = [torch.linalg.vector_norm(t, dtype=wide).to(real[0].device) for t in real]
-    return torch.stack(lengths).nan_to_num(posinf=0.0).norm()
+    return torch.stack(lengths).nan_to_num(posinf=0.0).square().sum().sqrt()
 
 # %% ../../nbs/recording/witness.ipynb #fcaa1435
 class Generators:
     """Gives the random state. A part that has not changed is the same object as before."""
 
     def __init__(self) -> None:
-        self.python, self.numpy, self._raw = random.getstate(), np.random.get_state(), b""
-        self._bits = np.random.get_bit_generator()
+        self.python, self._raw = random.getstate(), b""
+        self.numpy: Any = None
+        self._bits = _bit_generator()
         words = 625 if isinstance(self._bits, np.random.MT19937) else 0
         self._view = (ctypes.c_uint32 * words).from_address(self._bits.ctypes.state_address)
 
     def __call__(self, device: torch.device) -> tuple[Any, ...]:
         if (python := random.getstate()) != self.python:
             self.python = python
-        raw = bytes(self._view) if np.random.get_bit_generator() is self._bits else b""
+        raw = bytes(self._view) if _bit_generator() is self._bits else b""
         if not raw or raw != self._raw or self.numpy[3]:
             self.numpy, self._raw = np.random.get_state(), raw
         own = device_state(device)
@@ -172,7 +176,7 @@ def _listed(value: Any) -> Any:
 def optimizer_as_data(opt: torch.optim.Optimizer) -> dict[str, Any]:
     """An optimizer's class and options, as JSON data."""
     if isinstance(opt, Optimizer):
-        options = described(opt.steering.current)
+        options = described(cast(OptimizerConfig, opt.steering.current))
     else:
         first = {**opt.defaults, **opt.param_groups[0]}
         arguments = config_class(type(opt)).arguments

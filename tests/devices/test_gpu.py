@@ -9,7 +9,7 @@ import queue
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
@@ -260,3 +260,22 @@ def test_the_live_worker_trains_on_the_card():
         assert (report.device, report.step) == ("CPU", 50)
     else:
         assert report.device == torch.cuda.get_device_name() and report.memory > 0
+
+
+def test_a_loop_is_recorded_without_waiting_replayed_and_diagnosed(tmp_path):
+    def make():
+        return nn.Sequential(nn.Linear(X.shape[1], 8), nn.Dropout(), nn.Linear(8, 3))
+
+    model, x, y = make().to(CARD), X.to(CARD), Y.to(CARD)
+    opt = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    with ox.record(model, opt, tmp_path) as rec:
+        for step, batch in enumerate(rec.batches([(x, y)] * 8)):
+            # Only on CUDA can a copy to main memory be queued.
+            with never_waiting() if step > 1 and not pretend else nullcontext():
+                opt.zero_grad()
+                (loss := F.cross_entropy(model(batch[0]), batch[1])).backward()
+                rec.log(loss=loss)
+                opt.step()
+    run = ox.load_recording(tmp_path).replay(make(), device=CARD)
+    assert run.exact and torch.equal(weights(run.model), weights(model))
+    assert run.inspect(3).loss == run.history.loss[3] and not ox.diagnose(run).notes

@@ -82,6 +82,8 @@ class LiveTraining(Commands):
         Passed to `ox.Run`: `steps`, `epochs`, `seed`, `device`, `precision` and so on.
     """
 
+    options: dict[str, Any]
+
     def __init__(
         self,
         task: Task | str | Run = "digits-mlp",
@@ -286,6 +288,9 @@ def _assemble(live: LiveTraining, pace: float, view: str) -> None:
     live.cancel_button = button("Cancel", "Stop the range test", lambda: live.ask(Session.cancel))
     find = button("Find learning rate", "Run the range test on a copy", live.find_rate)
     live.view.finder.children = [find, live.cancel_button, live.use_rate]
+    live.cure_button = button("Take the cure as a branch", "", live.take_cure, main=True)
+    live.stop_button = button("Cancel", "Stop the diagnosis", lambda: live.ask(Session.cancel))
+    live.view.curing.children = [live.cure_button, live.stop_button, live.view.evidence]
     live.file_name = widgets.Text("run.oxrun", description="Save as", tooltip="Where Save writes")
 
     def toggle() -> None:
@@ -297,6 +302,7 @@ def _assemble(live: LiveTraining, pace: float, view: str) -> None:
     live.fork_button = button("Fork here", "Start a new branch at this step", live.fork)
     tip = "A script that repeats what is on screen"
     ending = actions(
+        button("Diagnose", "Test by forks what went wrong with this branch", live.diagnose),
         button(
             "Copy as code",
             tip,
@@ -370,6 +376,9 @@ def _draw(live: LiveTraining, report: Report) -> None:
     live.use_rate.tooltip = f"Sets lr={report.suggested_setting}, for that peak from here on"
     parts.reveal(live.use_rate, bool(report.suggestion))
     parts.reveal(live.cancel_button, report.finding)
+    parts.reveal(live.stop_button, report.diagnosing)
+    parts.reveal(live.cure_button, bool(report.cure))
+    live.cure_button.tooltip = f"The fork {report.cure}"
     live.problem.say(report.problem)
     if (safe := report.safe_step) is not None and not live.task.train.limit:
         live._offer(

@@ -114,6 +114,16 @@ class Commands(Results):
         self.view.tabs.value = "rate finder"
         self.ask(Session.find_rate, self.cursor)
 
+    def diagnose(self) -> None:
+        """Pause, test what went wrong with the active branch, and show the findings."""
+        self.cursor, self.view.tabs.value = None, "diagnosis"
+        self.ask(Session.diagnose)
+
+    def take_cure(self) -> None:
+        """Make the diagnosis's cure a new branch."""
+        self.view.tabs.value = "curves"
+        self.ask(Session.take_cure)
+
     def resume(self, folder: PathLike) -> None:
         """Take up the branches in an autosave folder."""
         self.cursor = None

@@ -28,6 +28,7 @@ VIEWS = {
     "sharpness": "Sharpness",
     "layers": "Layers",
     "rate finder": "Rate finder",
+    "diagnosis": "Diagnosis",
     "output": "Output",
 }
 _IN_THE_WORKER = {"curves": "", "output": "", "predictions": "picture", "rate finder": "range test"}
@@ -79,7 +80,12 @@ class TrainingView:
         self.quantity = parts.compact(
             dropdown("Show", quantities, "update_ratio", pick, "Of each layer")
         )
-        self.left = parts.column(self.finder, self.quantity, self.side, output)
+        self.findings = parts.styled(widgets.HTML(), "ox-findings")
+        kinds = [("the examples", "examples"), ("the experiments", "diagnosis")]
+        self.evidence = parts.compact(dropdown("Show", kinds, "examples", pick, "The evidence"))
+        self.curing = parts.row(self.evidence)
+        above = self.finder, self.quantity, self.findings, self.curing
+        self.left = parts.column(*above, self.side, output)
         self.stage = parts.pictures((self.left, 6), (self.curves, 5))
         shares = [(f"{share:.0%} of the time", share) for share in (0.05, 0.1, 0.2, 0.5, 0.8)]
         tip = "The most that the landscape, sharpness and range test may take from training"
@@ -95,7 +101,8 @@ class TrainingView:
     @property
     def wanted(self) -> str:
         """The view, as the worker knows it."""
-        view = self.quantity.value if self.tabs.value == "layers" else self.tabs.value
+        menu = {"layers": self.quantity, "diagnosis": self.evidence}.get(self.tabs.value, self.tabs)
+        view = menu.value
         return str(_IN_THE_WORKER.get(view, view)) if self.picked else "auto"
 
     def open(self, view: str) -> None:
@@ -110,15 +117,17 @@ class TrainingView:
             self.side: view != "output",
             self.output: view == "output",
         }
-        for widget, wanted in (
-            shown | {self.finder: view == "rate finder", self.quantity: view == "layers"}
-        ).items():
+        shown |= {self.finder: view == "rate finder", self.quantity: view == "layers"}
+        shown |= dict.fromkeys((self.findings, self.curing), view == "diagnosis")
+        for widget, wanted in shown.items():
             reveal(widget, wanted)
 
     def draw(self, report: Report) -> None:
         """Draw a report. While it trains, what is slow for a browser is drawn less often."""
         if not self.picked:
             self.open("landscape" if report.view else "curves")
+        self.findings.value = report.diagnosis
+        reveal(self.evidence, report.has_examples)
         if self._is_due("curves", 0.3, report):
             _draw_curves(self, report)
         if self._is_due(report.view, 1 if report.view == "3-D" else 0, report):

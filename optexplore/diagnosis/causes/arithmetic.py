@@ -15,6 +15,7 @@ import torch
 
 from ..case import Case, Lead
 from ..lab import Trial, altered, sample_loss
+from ...plots.ticks import rough
 from ...problems.counts import Watching
 from ...runs.inspecting.inspection import Inspection
 
@@ -51,8 +52,11 @@ def _mended(case: Case, mend: Mend, label: str, advice: str) -> Lead | None:
         trial = lab.variant(case.start, label, right)
         reached = min(lab.carry(trial), lab.run.step)
         ours, theirs = sample_loss(trial.run), sample_loss(lab.at(reached), right)
-        trial.cured = ours < theirs - abs(theirs) / 10 or trial.curve.last < case.curve.last / 2
-        trial.outcome = f"the loss that was meant comes to {ours:.3g} instead of {theirs:.3g}"
+        trial.cured, what = ours < theirs - abs(theirs) / 10, "the loss that was meant"
+        if not trial.cured and trial.curve.last < case.curve.last / 2:  # as under a floor
+            trial.cured, what = True, "the training loss"
+            ours, theirs = trial.curve.last, case.curve.between(0, reached).last
+        trial.outcome = f"{what} comes to {rough(ours)} instead of {rough(theirs)}"
         return trial
 
     return Lead(watcher.said[0], advice, test, case.start, plain=True, certain=True)
@@ -78,7 +82,7 @@ def _unsquash(name: str, args: list[Any]) -> str:
         return "Probabilities go into nll_loss, which wants their logarithms."
     return (
         "The model's outputs sum to 1, and cross-entropy applies a softmax again. So the loss "
-        f"cannot fall below {floor:.3g}."
+        f"cannot fall below {rough(floor)}."
     )
 
 

@@ -19,6 +19,7 @@ from ..lab import Trial, altered, sample_loss
 from ..screening import screen
 from ..symptoms import Trouble
 from ...errors import listed
+from ...plots.ticks import rough
 from ...problems.batches import batch_size_of, map_tensors
 from ...problems.examples import columns_of
 from ...runs.inspecting.batches import StepBatches
@@ -51,7 +52,9 @@ def _by_their_loss(case: Case, step: int) -> dict[Example, str]:
         if not math.isfinite(loss) and any((row == row.flatten()[0]).all() for row in whole):
             found[example] = "is nothing but padding"
         elif math.isfinite(loss) and loss > 100 * max(abs(case.first), abs(usual)):
-            found[example] = f"has the loss {loss:.3g}, where the others' median is {usual:.3g}"
+            found[example] = (
+                f"has the loss {rough(loss)}, where the others' median is {rough(usual)}"
+            )
     return found
 
 
@@ -80,7 +83,7 @@ def _dropping(case: Case, bad: dict[Example, str], trouble: Trouble | None) -> T
         else case.before(trouble)
     )
     while True:
-        trial = case.lab.fork(at, "them dropped" if len(bad) > 1 else "it dropped", drop=list(bad))
+        trial = case.lab.fork(at, "without them" if len(bad) > 1 else "without it", drop=list(bad))
         if trouble is None:
             return case.improves(trial, least=0.03)
         if case.ends(trial, trouble).cured or trial.run.diverged_at is None or len(bad) > 5:
@@ -97,7 +100,8 @@ def bad_data(case: Case) -> Lead | None:
     oddities = screen(itertools.chain(first, case.data()), case.seconds / 10)
     dropped = case.run.timeline.trainer.course.drop if case.run else ()
     oddities = [each for each in oddities if each.example not in dropped]
-    odd, step, here, trouble = {each.example: str(each) for each in oddities}, -1, {}, None
+    odd, here = {each.example: str(each) for each in oddities}, dict[Example, str]()
+    step, trouble = -1, None
     for trouble in filter(None, [case.upset, *case.jumps[:2]]):
         step, here = _caught(case, trouble, odd)
         if here:
@@ -130,6 +134,7 @@ def bad_data(case: Case) -> Lead | None:
             (f"{'Example' if e in bad else 'Usual:'} {e}", rows[e][0]) for e in [*here, *others]
         ],
         plain=bool(here) and worst >= 100,
+        certain=worst >= 300 and bool(oddities),
     )
 
 
@@ -179,7 +184,7 @@ def unscaled_inputs(case: Case) -> Lead | None:
     beside = f", beside others near {least:.2g}" * (least < largest / 30)
     advice = "Subtract each feature's mean and divide by its standard deviation."
     plain = bool(case.trouble) and largest > 100
-    return Lead(f"{feature} {largest:.3g}{beside}.", advice, test, case.start, plain=plain)
+    return Lead(f"{feature} {rough(largest)}{beside}.", advice, test, case.start, plain=plain)
 
 # %% ../../../nbs/diagnosis/causes/data.ipynb #44654344
 def _sortedness(targets: Sequence[torch.Tensor]) -> float:
@@ -220,7 +225,7 @@ def unshuffled_data(case: Case) -> Lead | None:
         steadier = trial.curve.bumps()[0] < 0.3 * case.curve.between(case.start, reached).bumps()[0]
         trial.cured = not theirs - ours <= abs(ours) / 5 or (steadier and ours <= theirs)
         trial.cured &= math.isfinite(ours)
-        trial.outcome = f"the loss on all the data is {ours:.3g} instead of {theirs:.3g}"
+        trial.outcome = f"the loss on all the data is {rough(ours)} instead of {rough(theirs)}"
         return trial
 
     evidence = f"The batches' targets differ {ratio:.0f} times as much as shuffled ones would."

@@ -17,6 +17,7 @@ from ..case import Case, Lead
 from ..lab import Trial
 from ...errors import OptexploreError
 from ...optim.core import preconditioners
+from ...plots.ticks import rough
 from ...runs.run import Run
 from ...runs.timeline import RESTART, Edit
 
@@ -74,8 +75,8 @@ def adam_instability(case: Case) -> Lead | None:
     )
     with contextlib.suppress(OptexploreError):
         top = sharpness(lab.at(case.before(trouble, 5)), preconditioned=True, most_products=40)
-        evidence += f" The preconditioned sharpness was {top.values[0]:.3g}"
-        evidence += f", and its limit is {top.limit:.3g}." if top.limit else "."
+        evidence += f" The preconditioned sharpness was {rough(top.values[0])}"
+        evidence += f", and its limit is {rough(top.limit)}." if top.limit else "."
     advice = "Change β₂, or let the learning rate decay as the loss settles."
     return Lead(evidence, advice, test, trouble.onset)
 
@@ -124,7 +125,7 @@ def weight_decay_too_strong(case: Case) -> Lead | None:
         if trial.cured and lab.run.task.valid and trial.run.step <= lab.run.step:
             ours, theirs = (run.evaluate()["loss"] for run in (trial.run, lab.at(trial.run.step)))
             trial.cured = ours < theirs - abs(theirs) / 10
-            trial.outcome += f", with a validation loss of {ours:.3g} against {theirs:.3g}"
+            trial.outcome += f", with a validation loss of {rough(ours)} against {rough(theirs)}"
         return trial
 
     advice = "Lower weight_decay." + " A value meant for AdamW needs AdamW." * (
@@ -168,12 +169,12 @@ def optimizer_state_lost(case: Case) -> Lead | None:
             np.sort(trial.curve.between(step + 1, step + 21).losses)[-2:].min(initial=math.inf)
         )
         trial.cured = ours - usual < (worst - usual) / 2
-        trial.outcome = f"the loss goes no higher than {ours:.3g} there"
+        trial.outcome = f"the loss goes no higher than {rough(ours)} there"
         return trial
 
     evidence = (
         f"The optimizer's moments began afresh at step {step:,}, and the loss went from "
-        f"{usual:.3g} to {worst:.3g}."
+        f"{rough(usual)} to {rough(worst)}."
     )
     advice = (
         "Save and load optimizer.state_dict() with the weights, or warm up again after a resume."

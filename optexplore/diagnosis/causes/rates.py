@@ -13,6 +13,7 @@ import numpy as np
 from ..case import Case, Lead
 from ..lab import Trial
 from ..symptoms import Trouble
+from ...plots.ticks import rough
 
 # %% ../../../nbs/diagnosis/causes/rates.ipynb #4a01ffeb
 _LOWER = {
@@ -35,9 +36,7 @@ def _averting(case: Case, trouble: Trouble) -> Trial:
     raises = [e for e in lab.run.edits if "lr" in e.changes and at < e.step <= trouble.onset]
     if (
         raises
-        and (
-            trial := case.ends(lab.fork(at, f"no change to {raises[-1]}", without=raises[-1]))
-        ).cured
+        and (trial := case.ends(lab.fork(at, "the rate left as it was", without=raises[-1]))).cured
     ):
         return trial
     at = case.start if case.start < at and lab.can_afford(4 * (trouble.peak - case.start)) else at
@@ -72,15 +71,16 @@ def lr_too_high(case: Case) -> Lead | None:
             return None
         evidence = (
             f"At a rate of up to {rates.max():.2g}, the loss gets no lower than "
-            f"{case.curve.last:.3g}."
+            f"{rough(case.curve.last)}."
         )
         return Lead(evidence, advice, lambda: _settling(case), case.start)
     until = case.column("lr", stop=trouble.onset + 1)
     now, earlier = (until[-1], until[-50:].min()) if len(until) else (rates[0], rates[0])
     rose = f", up from {earlier:.2g}" * bool(now > 1.2 * earlier)
-    plain = (
-        bool(rose) or trouble.kind == "rise" or (trouble.kind == "divergence" and trouble.climbed)
+    runs_away = trouble.climbed and (
+        trouble.kind != "spike" or case.curve.last >= trouble.height / 2
     )
+    plain = bool(rose) or runs_away
     evidence = f"{trouble} The learning rate there was {now:.2g}{rose}."
     return Lead(evidence, advice, lambda: _averting(case, trouble), trouble.onset, plain=plain)
 
@@ -142,7 +142,7 @@ def schedule_ends_early(case: Case) -> Lead | None:
 
     evidence = (
         f"The rate falls from {rates.max():.2g} to under a fiftieth of that by step "
-        f"{steps[gone]:,} of {steps[-1] + 1:,}, while the loss is still {case.curve.last:.3g}."
+        f"{steps[gone]:,} of {steps[-1] + 1:,}, while the loss is still {rough(case.curve.last)}."
     )
     advice = "Size the schedule in steps, or step it once an epoch."
     plain = gone < 0.25 * len(rates) and case.curve.last > 0.2 * case.first

@@ -12,6 +12,7 @@ from torch import nn
 
 from ..case import Case, Lead
 from ..lab import Trial, probe_of, sample_loss
+from ...plots.ticks import rough
 from ...runs.stepping.trainer import Trainer
 
 # %% ../../../nbs/diagnosis/causes/validation.ipynb #34542d5b
@@ -40,11 +41,13 @@ def train_eval_gap(case: Case) -> Lead | None:
         fresh = sample_loss(trial.run, refresh=False)
         trial.cured, trial.outcome = (
             fresh - trained < (stale - trained) / 2,
-            f"it scores {fresh:.3g}",
+            f"it scores {rough(fresh)}",
         )
         return trial
 
-    evidence = f"The training data scores {stale:.3g} in eval mode, and {trained:.3g} in training."
+    evidence = (
+        f"The training data scores {rough(stale)} in eval mode, and {rough(trained)} in training."
+    )
     advice = (
         "Raise BatchNorm's momentum, or recompute its statistics, as "
         "torch.optim.swa_utils.update_bn does."
@@ -72,13 +75,17 @@ def overfitting(case: Case) -> Lead | None:
         ours, theirs = (
             (run.evaluate()["loss"] for run in (trial.run, case.lab.run)) if valid else (best, last)
         )
-        trial.cured, trial.outcome = ours < theirs, f"it is {ours:.3g} instead of {theirs:.3g}"
+        trial.cured, trial.outcome = (
+            ours < theirs,
+            f"it is {rough(ours)} instead of {rough(theirs)}",
+        )
         return trial
 
     evidence = (
-        f"The validation loss was {best:.3g} at step {step:,} and has risen to {raw[-1]:.3g}, "
+        f"The validation loss was {rough(best)} at step {step:,} and has risen to "
+        f"{rough(raw[-1])}, "
         "while "
-        f"the training loss fell from {then:.3g} to {case.curve.last:.3g}."
+        f"the training loss fell from {rough(then)} to {rough(case.curve.last)}."
     )
     return Lead(
         evidence, "Stop there, or add data, augmentation or weight decay.", test, step, plain=True

@@ -7,7 +7,6 @@ __all__ = ['no_gradient', 'not_in_optimizer', 'stale_gradients', 'dead_shares', 
 
 # %% ../../../nbs/diagnosis/causes/wiring.ipynb #633c715e
 import math
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -20,6 +19,7 @@ from ..case import Case, Lead
 from ..lab import Trial, probe_of
 from ..symptoms import is_much_better
 from ...errors import listed
+from ...plots.ticks import rough
 from ...problems.counts import Watching
 from ...recording.repeater import Repeater
 from ...runs.run import Run
@@ -65,12 +65,13 @@ def no_gradient(case: Case) -> Lead | None:
 
     advice = "Set requires_grad on the adapter after freezing the base."
     return Lead(
-        f"{listed(frozen)} look like an adapter, and are frozen.",
+        f"What looks like an adapter is frozen: {listed(frozen)}.",
         advice,
         test,
         case.start,
         frozen,
         plain=True,
+        certain=True,
     )
 
 # %% ../../../nbs/diagnosis/causes/wiring.ipynb #9ddad008
@@ -106,7 +107,9 @@ def stale_gradients(case: Case) -> Lead | None:
         trial = case.lab.fork(case.start, "the gradients cleared")
         theirs = case.curve.between(case.start, case.lab.carry(trial))
         trial.cured = is_much_better(trial.curve, theirs, case.first, least=0.01)
-        trial.outcome = f"the loss comes to {trial.curve.last:.3g} instead of {theirs.last:.3g}"
+        trial.outcome = (
+            f"the loss comes to {rough(trial.curve.last)} instead of {rough(theirs.last)}"
+        )
         return trial
 
     evidence = f"At step {steps[0]:,} the last step's gradients were still there, so they pile up."
@@ -156,39 +159,42 @@ def dead_shares(run: Run) -> dict[str, float]:
     return watcher.shares
 
 # %% ../../../nbs/diagnosis/causes/wiring.ipynb #9956e71e
-def _dead(case: Case, step: int, least: float) -> Iterator[tuple[list[str], str]]:
-    assert case.lab is not None
-    shares = dead_shares(case.lab.at(step))
-    if layers := [name for name, share in shares.items() if share >= least]:
-        share = max(shares.values())
-        yield (
-            layers,
-            f"At step {step:,}, {share:.0%} of the units after {listed(layers)} pass no gradient.",
-        )
+def _dead(case: Case, step: int, least: float) -> tuple[list[str], float, str]:
+    """The layers with at least that share dead, the largest share, and that in words."""
+    shares = dead_shares(case.lab.at(step)) if case.lab else {}
+    layers, most = (
+        [k for k, share in shares.items() if share >= least],
+        max(shares.values(), default=0),
+    )
+    return (
+        layers,
+        most,
+        f"At step {step:,}, up to {most:.0%} of the units after layer {listed(layers)} pass "
+        "no gradient.",
+    )
 
 
 def dead_from_the_start(case: Case) -> Lead | None:
-    for layers, evidence in _dead(case, case.start, 0.6) if case.lab else ():
+    layers, share, evidence = _dead(case, case.start, 0.6)
+    if (lab := case.lab) is None or not layers:
+        return None
 
-        def revive(trainer: Trainer, layers: list[str] = layers) -> None:
-            for name in layers:
-                getattr(trainer.model.get_submodule(name), "reset_parameters", bool)()
+    def revive(trainer: Trainer) -> None:
+        for name in layers:
+            getattr(trainer.model.get_submodule(name), "reset_parameters", bool)()
 
-        def test() -> Trial:
-            assert case.lab is not None
-            trial = case.lab.variant(case.start, "those layers initialised afresh", alter=revive)
-            case.lab.carry(trial, case.start + 5)
-            return case.improves(trial, least=0.05, first=trial.curve.first)
+    def test() -> Trial:
+        trial = lab.variant(case.start, "those layers initialised afresh", alter=revive)
+        lab.carry(trial, case.start + 5)
+        return case.improves(trial, least=0.05, first=trial.curve.first)
 
-        advice = "Check how those layers' weights and biases are initialised."
-        return Lead(evidence, advice, test, case.start, layers)
-    return None
+    advice = "Check how those layers' weights and biases are initialised."
+    return Lead(evidence, advice, test, case.start, layers, certain=share >= 0.9)
 
 
 def dead_by_the_end(case: Case) -> Lead | None:
     if case.lab is None or case.curve.broke_at is not None or case.curve.last < case.first / 5:
         return None
-    for layers, evidence in _dead(case, case.lab.run.step, 0.9):
-        advice = "Go back to before they died. A leaky ReLU or a norm layer makes it less likely."
-        return Lead(evidence, advice, None, case.lab.run.step, layers, plain=True)
-    return None
+    layers, _, evidence = _dead(case, case.lab.run.step, 0.9)
+    advice = "Go back to before they died. A leaky ReLU or a norm layer makes it less likely."
+    return Lead(evidence, advice, None, case.lab.run.step, layers, plain=True) if layers else None

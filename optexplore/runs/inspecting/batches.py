@@ -25,6 +25,7 @@ from optexplore.plots.style import (
     text,
     to_figure,
 )
+from ...plots.ticks import rough
 from ...problems.batches import batch_size_of, map_tensors
 from ...problems.examples import columns_of
 from ..stepping.course import Example
@@ -64,7 +65,11 @@ def draw_examples(examples: Sequence[tuple[str, torch.Tensor]]) -> Drawing:
         assert image is not None
         stride, finite = math.ceil(max(image.shape) / 96), image[image.isfinite()]
         grey = image[::stride, ::stride].mean(2).flip(0).numpy()
-        span = f"{finite.min():.3g} to {finite.max():.3g}" if len(finite) else "not finite"
+        span = (
+            f"{rough(finite.min().item())} to {rough(finite.max().item())}"
+            if len(finite)
+            else "not finite"
+        )
         shades = {"colorscale": [[0, "black"], [1, "white"]], "showscale": False}
         traces.append(
             {"type": "heatmap", "z": grey, "xaxis": f"x{key}", "yaxis": f"y{key}", **shades}

@@ -28,7 +28,7 @@ from ..history import LAYER_COLUMNS, read
 from .batches import StepBatches, batches_at
 from .tracer import NonFinite, Tracer
 from ..stepping.loop import Observer, copied_weights, train
-from ..stepping.model_state import in_eval_mode
+from ..stepping.model_state import buffers_kept, in_eval_mode
 from ..stepping.trainer import Trainer
 from ..timeline import Timeline, apply_due, branch, memory_guard
 
@@ -39,7 +39,8 @@ def _example_losses(trainer: Trainer, batch: Batch) -> list[float]:
     task, model, size = trainer.task, trainer.model, batch_size_of(batch)
     rows = range(min(size, MOST_EXAMPLES))
     with suppress(Exception), trainer.autocast():  # a loss need not make sense for one example
-        scored = without_gradients(task, lambda: score(task, model, batch))
+        with buffers_kept(model):
+            scored = without_gradients(task, lambda: score(task, model, batch))
         if scored.by_criterion and scored.compared and len(scored.compared[0]) == size:
             criterion = rider_of(model)[1] or task.criterion
             outputs, targets = (part.detach() for part in scored.compared)
@@ -59,8 +60,7 @@ def _alone(trainer: Trainer, example: Batch) -> float:
 
 
 def _examples(trainer: Trainer, batches: StepBatches) -> pd.DataFrame:
-    rows, names, model = [], iter(batches.indices or ()), trainer.model
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    rows, names = [], iter(batches.indices or ())
     with trainer.isolated():
         trainer.train_mode()
         trainer.source.set_random_state(batches.step)
@@ -70,8 +70,6 @@ def _examples(trainer: Trainer, batches: StepBatches) -> pd.DataFrame:
             losses = _example_losses(trainer, batch)
             for row, (loss, size) in enumerate(zip_longest(losses, sizes, fillvalue=math.nan)):
                 rows.append((next(names, None), number, row, loss, size))
-    for buffer, before in buffers:
-        buffer.copy_(before)
     return pd.DataFrame(rows, columns=["example", "batch", "row", "loss", "largest_input"])
 
 # %% ../../../nbs/runs/inspecting/inspection.ipynb #14fe5cd0
@@ -152,9 +150,9 @@ class Inspection:
     def __repr__(self) -> str:
         worst = self.examples.sort_values("loss", ascending=False, na_position="first").head(1)
         said = [f"Step {self.step:,} has the loss {self.loss:.4g}."]
-        for row in worst.itertuples():
-            name = f"row {row.row}" if row.example is None else f"example {row.example}"
-            said.append(f"The highest is that of {name}, {row.loss:.4g}.")
+        for row in worst.to_dict("records"):
+            name = f"row {row['row']}" if row["example"] is None else f"example {row['example']}"
+            said.append(f"The highest is that of {name}, {row['loss']:.4g}.")
         return " ".join([*said, str(self.non_finite or "All its numbers are finite.")])
 
     def _repr_html_(self) -> str:

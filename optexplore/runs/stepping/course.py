@@ -7,7 +7,7 @@ __all__ = ['PRECISIONS', 'Example', 'NAMES', 'Course', 'checked', 'in_words', 'N
 
 # %% ../../../nbs/runs/stepping/course.ipynb #e38b4905
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -64,7 +64,7 @@ def checked(changes: Mapping[str, Any], step: int) -> dict[str, Any]:
             raise OptexploreError(f"Step {number:,} is done already. Fork at or before it.", "skip")
         return number
 
-    readers = {
+    readers: dict[str, Callable[[Any], object]] = {
         "skip": lambda value: sorted(set(map(later, _several(value)))),
         "drop": lambda value: sorted(
             set(map(example, _several(value))), key=lambda e: (str(type(e)), e)

@@ -148,7 +148,7 @@ def traces_of(branch: Branch, name: str, smoothing: int, active: bool) -> list[S
         marks = marks_of([edit for edit in run.edits if branch.origin <= edit.step <= run.step])
         line = branch.line | {"width": 2.2 if active else 1.6}
         traces = training_traces(columns, marks, name, line, smoothing, parts=False)
-        traces += trouble_traces(_troubles(branch, *counted_losses(whole)))
+        traces += trouble_traces(_troubles(branch, *counted_losses(whole)), run.step)
         branch.drawn = (state, traces + (part_traces(whole, smoothing) if active else []))
     return branch.drawn[1]
 

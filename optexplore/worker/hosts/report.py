@@ -66,6 +66,10 @@ class Report:
     finding: bool = False  # whether a range test is under way
     suggestion: float | None = None  # its rate, while that still applies
     suggested_setting: float | None = None  # the slider's value that gives that rate
+    diagnosing: bool = False
+    diagnosis: str = ""  # as HTML, in which all text has been escaped
+    has_examples: bool = False
+    cure: str = ""  # what it changes, if it can become a branch
     safe_step: int | None = None
     problem: str = ""
     autosaved: str = ""

@@ -7,6 +7,7 @@ __all__ = ['LAYER_VIEWS', 'Viewed', 'script_of', 'report_of']
 
 # %% ../../../nbs/worker/hosts/reporting.ipynb #15f62fe8
 import contextlib
+from typing import Any
 
 import torch
 
@@ -20,7 +21,7 @@ from . import branches
 from .autosave import Autosave
 from .branches import Branch, names_of, score_at, score_text
 from .live_map import LiveLandscape
-from .probes import LiveRangeTest
+from .probes import LiveDiagnosis, LiveRangeTest
 from .report import Picture, Report, Row, awaited
 from .sharing import TimeSharing
 from ..tracebacks import explain
@@ -43,6 +44,7 @@ class Viewed(TimeSharing):
         self.smoothing, self.view, self.epoch, self.cheap = 15, "", 0, False
         self.cursor: int | None = None
         self.tests: dict[Branch, LiveRangeTest] = {}
+        self.diagnoses: dict[Branch, LiveDiagnosis] = {}
 
     def job_used(self, seconds: float) -> None:
         """A cheap map is not held up while the user waits for a branch's first."""
@@ -75,7 +77,8 @@ def script_of(session: Viewed) -> str:
 # %% ../../../nbs/worker/hosts/reporting.ipynb #689e192c
 def _side_picture(session: Viewed) -> Picture | None:
     run, view, test = session.run, session.view, session.tests.get(session.branch)
-    probe = test if view == "range test" else session.probe
+    asked = session.diagnoses.get(session.branch)
+    probe = {"range test": test, "diagnosis": asked, "examples": asked}.get(view, session.probe)
     if probe and (failure := session.failures.get(probe)):
         return awaited("This picture could not be made.", failure)
     if view == "range test":
@@ -85,6 +88,10 @@ def _side_picture(session: Viewed) -> Picture | None:
             if test
             else awaited(invitation)
         )
+    if view in ("diagnosis", "examples"):
+        if asked is None:
+            return awaited("Press Diagnose, and forks of this branch will test what went wrong.")
+        return asked.picture(session.branch, view == "examples", session.ticks)
     if session.probe is not None:
         return session.probe.picture()
     if view == "picture" and session.task.picture is not None:
@@ -129,6 +136,14 @@ def _numbers(session: Viewed, rate: float | None) -> dict[str, str]:
     return numbers | ({} if rate is None else {f"learning rate {when}": f"{rate:.2g}"})
 
 # %% ../../../nbs/worker/hosts/reporting.ipynb #1592df2c
+def _diagnosis(session: Viewed) -> dict[str, Any]:
+    asked = session.diagnoses.get(session.branch)
+    if asked is None or asked.found is None:
+        return {}
+    told = {"diagnosis": asked.found._repr_html_(), "has_examples": bool(asked.found.shown)}
+    return told | {"cure": asked.cure.phrase if asked.cure else ""}
+
+
 def report_of(session: Viewed) -> Report:
     run, history, shown = session.run, session.run.timeline.history, session.shown
     named = list(zip(session.branches, names_of(session.branches), strict=True))
@@ -169,7 +184,9 @@ def report_of(session: Viewed) -> Report:
         earliest=run.earliest,
         view=session.view,
         side=side,
-        finding=session.testing is not None,
+        finding=isinstance(session.testing, LiveRangeTest),
+        diagnosing=isinstance(session.testing, LiveDiagnosis),
+        **_diagnosis(session),
         suggestion=suggestion,
         suggested_setting=suggestion and setting_for(suggestion, config, clock, shown),
         safe_step=branches.safe_step(run) if diverged else None,

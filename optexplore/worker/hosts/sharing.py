@@ -18,10 +18,10 @@ from .autosave import Autosave
 from .base import Host
 from .branches import Branch
 from .live_map import LiveLandscape
-from .probes import Allowance, LiveRangeTest, LiveSharpness
+from .probes import Allowance, LiveDiagnosis, LiveRangeTest, LiveSharpness
 from ..tracebacks import explain
 
-Probe = LiveLandscape | LiveSharpness | LiveRangeTest
+Probe = LiveLandscape | LiveSharpness | LiveRangeTest | LiveDiagnosis
 JOURNAL_SECONDS = 2.0
 
 # %% ../../../nbs/worker/hosts/sharing.ipynb #403f7da7
@@ -69,7 +69,7 @@ class TimeSharing(Keeping):
         super().__init__(autosave)
         self.pace: float | None = None  # steps a second, at most
         self.probe: LiveLandscape | LiveSharpness | None = None
-        self.testing: LiveRangeTest | None = None
+        self.testing: LiveRangeTest | LiveDiagnosis | None = None
         self.failures: dict[Probe, str] = {}
         self.allowance, self.speed, self._due = Allowance(), 0.0, time.monotonic()
         self.trail_room = 0  # how many of the active branch's stops to keep as it trains

@@ -16,12 +16,12 @@ from ...errors import OptexploreError
 from ...optim.base import OptimizerConfig
 from ...plots.style import line_styles
 from ...problems.task import Task
-from ...runs.run import Run
+from ...runs.run import Run, copy_of
 from . import journal
 from .autosave import Autosave, earlier_runs
 from .branches import Branch, names_of
 from .live_map import LiveLandscape, is_cheap
-from .probes import LiveRangeTest, LiveSharpness
+from .probes import LiveDiagnosis, LiveRangeTest, LiveSharpness
 from .report import Report
 from .reporting import Viewed, report_of, script_of
 
@@ -54,8 +54,14 @@ class Looking(Viewed):
             self.branch, self.run.step if at is None else at
         )
 
+    def diagnose(self) -> None:
+        """Pause, and find out what is wrong with the active branch."""
+        self.cancel()
+        self.rewind(None)
+        self.testing = self.diagnoses[self.branch] = LiveDiagnosis(self.branch)
+
     def cancel(self) -> None:
-        """Stop the range test."""
+        """Stop the range test or the diagnosis."""
         if self.testing:
             self.testing.cancelled, self.testing = True, None
         self.job, self.map.asked = None, None
@@ -154,12 +160,9 @@ class Session(Looking):
 
     def fork(self, at: int | None, config: OptimizerConfig | None = None) -> None:
         """Make a new branch active, without the edits that came after `at`."""
-        if len(self.branches) >= MOST_BRANCHES:
-            raise OptexploreError(f"There can be {MOST_BRANCHES} branches. Save some, and reset.")
         running, parent = self.running and at is None, self.branch
         run = parent.run.fork(at, config, later_edits=False)
-        child = Branch(run, self.active, run.step)
-        child.trail = {step: stop for step, stop in parent.trail.items() if step <= run.step}
+        child = _branched(self, run, run.step)
         if self.trail_room:
             child.fork_stop = {run.step: trails.stop_at(run.model)}
         if config is None:
@@ -171,9 +174,16 @@ class Session(Looking):
             and test.found
         ):
             self.tests[child] = test
-        self.branches.append(child)
         self.select(len(self.branches) - 1)
         self.play(running)
+
+    def take_cure(self) -> None:
+        """Make the cure that the diagnosis found the active branch."""
+        asked = self.diagnoses.get(self.branch)
+        if asked is None or (cure := asked.cure) is None:
+            raise OptexploreError("There is no cure to take. Diagnose this branch first.")
+        _branched(self, cure.run.fork(), cure.at)
+        self.select(len(self.branches) - 1)
 
     def select(self, index: int) -> None:
         _activate(self, index)
@@ -186,11 +196,17 @@ class Session(Looking):
 def _first_run(session: Session, config: OptimizerConfig, options: Options) -> Run:
     if (origin := session.origin) is None:
         return Run(session.task, config, **options)
-    if config != origin.config:
-        return origin.fork(origin.earliest, config)
-    twin = origin.fork()
-    twin.timeline.diverged_at = origin.diverged_at
-    return twin
+    return copy_of(origin) if config == origin.config else origin.fork(origin.earliest, config)
+
+
+def _branched(session: Session, run: Run, origin: int) -> Branch:
+    """Add a child of the active branch."""
+    if len(session.branches) >= MOST_BRANCHES:
+        raise OptexploreError(f"There can be {MOST_BRANCHES} branches. Save some, and reset.")
+    child = Branch(run, session.active, origin)
+    child.trail = {step: stop for step, stop in session.branch.trail.items() if step <= origin}
+    session.branches.append(child)
+    return child
 
 
 def _activate(session: Session, index: int) -> None:
@@ -203,7 +219,7 @@ def _activate(session: Session, index: int) -> None:
 
 def _take_up(session: Session, branches: list[Branch], active: int) -> None:
     session.branches, session.map = branches, LiveLandscape(branches)
-    session.tests, session.failures = {}, {}
+    session.tests, session.diagnoses, session.failures = {}, {}, {}
     session.cancel()
     _activate(session, active)
 
