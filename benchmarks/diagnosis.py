@@ -5,6 +5,7 @@ import time
 import warnings
 
 import planted
+import planted_later
 from timing import header, report
 
 import optexplore as ox
@@ -36,5 +37,6 @@ def faults(table):
 if __name__ == "__main__":
     header()
     report("  right cause first", score("faults", faults(planted.FAULTS)), at_least=0.9)
+    report("  right cause first", score("later", faults(planted_later.FAULTS)), at_least=0.9)
     healthy = [(None, make) for make in planted.HEALTHY]
     report("  false alarms", 1 - score("healthy", healthy), at_most=0.05)

@@ -7,7 +7,7 @@ from nbclient import NotebookClient
 
 from optexplore.cli.notebooks import SHIPPED, START, cells_of
 
-LESSONS = sorted(SHIPPED.glob("lessons/*.ipynb"))
+LESSONS = sorted(SHIPPED.glob("lessons/*.ipynb"), key=lambda path: int(path.name.split("-")[0]))
 
 
 @pytest.mark.slow
@@ -34,4 +34,4 @@ def test_a_lesson_runs_and_checks_its_claim(path, tmp_path):
 
 def test_the_start_notebook_links_every_lesson():
     links = re.findall(r"\]\((.*?)\)", cells_of(SHIPPED / START)[1][1])
-    assert [SHIPPED / link for link in links] == LESSONS and len(links) == 9
+    assert [SHIPPED / link for link in links] == LESSONS and len(links) == 11
