@@ -130,7 +130,10 @@ def script(kind, make, steps=300, data=None, model=None, after=None, clears=True
 
 
 def put(rows, value, part=0, column=0):
-    return lambda *pair: pair[part].flatten(1)[rows, column : column + 1].fill_(value)
+    def spoil(*pair):
+        pair[part].flatten(1)[rows, column] = value
+
+    return spoil
 
 
 def ordered(size):

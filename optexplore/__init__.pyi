@@ -38,6 +38,9 @@ from .optim.rules.adam_variants import (
     RAdam as RAdam,
 )
 from .optim.rules.adaptive import Adadelta as Adadelta, Adagrad as Adagrad, RMSprop as RMSprop
+from .optim.rules.ademamix import AdEMAMix as AdEMAMix
+from .optim.rules.prodigy import Prodigy as Prodigy
+from .optim.rules.soap import SOAP as SOAP
 from .optim.rules.layerwise import LAMB as LAMB, Novograd as Novograd
 from .optim.rules.muon import Muon as Muon
 from .optim.rules.schedule_free import ScheduleFreeAdamW as ScheduleFreeAdamW

@@ -7,6 +7,7 @@ __all__ = ['Array', 'Hyper', 'Update', 'Arrays', 'Tensors']
 
 # %% ../../nbs/optim/arrays.ipynb #cabd0395
 import math
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -46,6 +47,24 @@ class Arrays:
         """The root mean square of a whole tensor."""
         return self.norm(x) / math.sqrt(math.prod(x.shape))
 
+    def log(self, x: Array) -> Array:
+        return np.log(x)
+
+    def exp(self, x: Array) -> Array:
+        return np.exp(x)
+
+    def eigenvectors(self, matrix: Array) -> Array:
+        """Those of a symmetric matrix, as columns, from the largest eigenvalue down."""
+        return np.linalg.eigh(np.nan_to_num(matrix))[1][:, ::-1]
+
+    def orthonormal(self, matrix: Array) -> Array:
+        """Its columns, each less its parts along those before it, at length 1: the Q of QR."""
+        return np.linalg.qr(np.nan_to_num(matrix))[0]
+
+    def descending(self, x: Array) -> Array:
+        """The indices that sort a vector from largest to smallest."""
+        return np.argsort(-x, kind="stable")
+
     def coarse(self, x: Array, anywhere: bool = False) -> Array:
         """A float32 tensor in bfloat16, if its device multiplies that faster, or `anywhere`."""
         return x
@@ -55,6 +74,12 @@ class Arrays:
         return x
 
 # %% ../../nbs/optim/arrays.ipynb #decc5967
+def _decomposed(decompose: Callable[[Array], Array], matrix: Array) -> Array:
+    """MPS lacks these kernels, and they raise on a NaN, which the weights will show anyway."""
+    finite = matrix.nan_to_num(0, 0, 0)
+    return decompose(finite.cpu() if matrix.is_mps else finite).to(matrix.device)
+
+
 class Tensors(Arrays):
     """The same operations on tensors of one dtype."""
 
@@ -86,6 +111,21 @@ class Tensors(Arrays):
 
     def norm(self, x: Array) -> Array:
         return torch.linalg.vector_norm(x)
+
+    def log(self, x: Array) -> Array:
+        return math.log(x) if isinstance(x, int | float) else x.log()
+
+    def exp(self, x: Array) -> Array:
+        return math.exp(x) if isinstance(x, int | float) else x.exp()
+
+    def eigenvectors(self, matrix: Array) -> Array:
+        return _decomposed(lambda m: torch.linalg.eigh(m.double())[1].flip(-1).to(m.dtype), matrix)
+
+    def orthonormal(self, matrix: Array) -> Array:
+        return _decomposed(lambda m: torch.linalg.qr(m)[0], matrix)
+
+    def descending(self, x: Array) -> Array:
+        return x.argsort(descending=True, stable=True)
 
     def coarse(self, x: Array, anywhere: bool = False) -> Array:
         fast = x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 0)

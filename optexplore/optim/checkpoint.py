@@ -21,7 +21,7 @@ from .resuming import is_from_another, warn_of_changes
 from .roster import unwrapped
 from .steering import position_of, put_rate, rate_in, take_position
 
-VERSION = 2
+VERSION = 3
 
 # %% ../../nbs/optim/checkpoint.ipynb #e41413f3
 def _is_plain(value: Any) -> bool:
@@ -53,6 +53,7 @@ def save_state(opt: Core, device: str | None = None) -> dict[str, Any]:
         "configured": opt.configured,
         "params": [[opt.roster.names.get(p), _shape(p), str(p.dtype)] for p in params],
         "training_weights": aside,
+        "averages": {i: opt.averages[p] for i, p in enumerate(params) if p in opt.averages},
         "attributes": attributes_of(opt.backend) if opt._foreign else {},
     }
     return _copied({**opt.backend.state_dict(), "optexplore": header}, device)
@@ -63,7 +64,7 @@ def _copied(state: dict[str, Any], device: str | None = None) -> dict[str, Any]:
     header = state.get("optexplore") or {}
     edits = header.get("edits", [])
     # `deepcopy` would copy all that a view is part of, and refuses computed tensors.
-    tensors = _tensors_in([state.get("state"), header.get("training_weights")])
+    tensors = _tensors_in([state.get("state"), *map(header.get, ("training_weights", "averages"))])
     ready = {id(t): t.detach().to(None if t.is_meta else device, copy=True) for t in tensors}
     return deepcopy(state, {id(edits): list(edits), **ready})
 
@@ -84,7 +85,7 @@ def portable_state(opt: Core) -> dict[str, Any]:
     state = save_state(opt)
     header = state["optexplore"]
     header["edits"] = deepcopy(header["edits"])
-    bulky = "params", "training_weights", "attributes"
+    bulky = "params", "training_weights", "averages", "attributes"
     short = {key: value for key, value in header.items() if key not in bulky}
     for group in state.get("param_groups", [])[:1]:
         group["optexplore"] = json.dumps(short, default=repr)
@@ -188,6 +189,9 @@ def load_state(opt: Core, state: dict[str, Any]) -> None:
     else:
         _adopt(opt)
     weights = (header or {}).get("training_weights", {})
+    averages = (header or {}).get("averages", {}) if opt.config.extra("ema_decay") else {}
+    opt.averages.clear()
+    opt.averages.update({params[i]: each.to(params[i].device) for i, each in averages.items()})
     opt.set_aside.clear()
     opt.set_aside.update({params[i]: weight.to(params[i].device) for i, weight in weights.items()})
     opt.resumed_averaged = bool(weights)

@@ -73,6 +73,7 @@ class Core(torch.optim.Optimizer, Generic[OptionsT]):
         self.configured = _configured(self)
         # Lightning calls our methods on a proxy, where rebinding this would not reach us.
         self.set_aside: dict[torch.Tensor, torch.Tensor] = {}
+        self.averages: dict[torch.Tensor, torch.Tensor] = {}  # under `ema_decay`
         self.measure_grad_norm = False
         self.grad_norm: torch.Tensor | None = None  # before clipping, if clipped or measured
         self.last_loss: Any = None  # if the last step had it, from a closure or `backward_step`
@@ -118,7 +119,7 @@ class Core(torch.optim.Optimizer, Generic[OptionsT]):
         return {k: v for k, v in vars(self).items() if k not in theirs and not k.endswith("_hooks")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"averages": vars(self).get("averages", {}), **state})
         super().__setstate__({})
 
 # %% ../../nbs/optim/core.ipynb #5065d088

@@ -9,6 +9,7 @@ __all__ = ['Outside', 'config_class']
 import functools
 import inspect
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
@@ -16,10 +17,12 @@ from pydantic import BeforeValidator, model_validator
 
 from ..errors import OptexploreError
 from . import knobs
+from .arrays import Array, Hyper
 from .base import OptimizerConfig
 from .config import as_meant
 from .generated import generate, type_from_default
 from .names import class_path, descendants
+from .options import EXTRAS
 
 # %% ../../nbs/optim/outside.ipynb #03b63e46
 def _options(cls: type) -> dict[str, inspect.Parameter]:
@@ -35,7 +38,7 @@ def _options(cls: type) -> dict[str, inspect.Parameter]:
                 found.setdefault(option.name, option)
         if parameters[-1].kind is not inspect.Parameter.VAR_KEYWORD:
             break
-    ours = {"defaults", "name", *OptimizerConfig.model_fields} - {"lr"}
+    ours = {"defaults", "name", *OptimizerConfig.model_fields} - {"lr", *EXTRAS}
     return {name: option for name, option in found.items() if name not in ours}
 
 # %% ../../nbs/optim/outside.ipynb #6b169499
@@ -90,6 +93,9 @@ class Outside(OptimizerConfig):
     def hyperparameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.arguments}
 
+    def own_rate(self, h: Hyper, state: Mapping[str, Any]) -> Array | None:
+        return h.lr * h.d if hasattr(h, "d") and hasattr(h, "d0") else None  # as Prodigy keeps it
+
     def to_dict(self) -> dict[str, Any]:
         options = {k: "inf" if v == math.inf else v for k, v in super().to_dict().items()}
         return {**options, "_target_": class_path(self.source)}
@@ -110,7 +116,7 @@ def _config_class(cls: type[torch.optim.Optimizer], name: str) -> type[Outside]:
     variables: dict[str, Any] = {"source": cls, "torch_class": cls, "arguments": tuple(fields)}
     for ours in descendants(OptimizerConfig):  # the same algorithm has the same theory
         if ours.torch_class is cls and ours.__module__.startswith("optexplore.optim.rules"):
-            variables["theory"] = ours.theory
+            variables |= {"theory": ours.theory, "decoupled": ours.decoupled}
     if issubclass(cls, torch.optim.Rprop):
         fields["lr"] = (Annotated[knobs.Rate, knobs.Knob("The first step", live=False)], 1e-2)
     fields.setdefault("lr", (None, None))

@@ -109,6 +109,7 @@ class Packer:
         assert rule is not None
         self.config, self.rule, self.compile = config, rule, compile
         self.names = dict(config.torch_state or ()) if self.torchs else None
+        self.batchable = config.batchable
         self.packings: dict[int, Packing] = {}
         self.scratch = Scratch()
 
@@ -117,7 +118,11 @@ class Packer:
 
     def step(self, backend: torch.optim.Optimizer) -> None:
         groups = backend.param_groups
-        if torch.compiler.is_compiling() or (self.torchs and not self._helps_torch(groups)):
+        if (
+            not self.batchable
+            or torch.compiler.is_compiling()
+            or (self.torchs and not self._helps_torch(groups))
+        ):
             return step_backend(backend)
         with torch.no_grad():
             for index, group in enumerate(groups):

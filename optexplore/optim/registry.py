@@ -19,7 +19,10 @@ from .names import Registry, class_path, key_for
 from .outside import Outside, config_class
 from .rules import adam, adam_variants, adaptive, layerwise, muon, sgd, signs
 from .rules.adafactor import Adafactor
+from .rules.ademamix import AdEMAMix
+from .rules.prodigy import Prodigy
 from .rules.schedule_free import ScheduleFreeAdamW
+from .rules.soap import SOAP
 from .schedules.base import SCHEDULES, Schedule, ScheduleLike, as_schedule
 from .schedules.formulas import shape_from
 
@@ -32,6 +35,7 @@ OPTIMIZERS.fill(
         *(adam_variants.Adamax, adam_variants.NAdam, adam_variants.RAdam),
         *(adam_variants.AdaBelief, adam_variants.Adan, signs.Rprop, signs.Lion),
         *(layerwise.Novograd, layerwise.LAMB, Adafactor, muon.Muon, ScheduleFreeAdamW),
+        *(SOAP, Prodigy, AdEMAMix),
     ]
 )
 OptimizerClass: TypeAlias = type[OptimizerConfig] | type[torch.optim.Optimizer]

@@ -9,7 +9,7 @@ __all__ = ['Optimizer']
 import html
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import copy
 from types import SimpleNamespace
 from typing import Any, NoReturn, cast
@@ -21,6 +21,7 @@ from ..errors import OptexploreError, brief
 from . import checkpoint, clipping
 from .backend import bare_step, step_backend
 from .core import OptionsT, Steerable, follow_module, keep_loaded_rates, names_in
+from .extras import cautiously, own_rate, update_averages
 from .steering import rate_in
 
 # %% ../../nbs/optim/wrapper.ipynb #3e677d17
@@ -81,7 +82,7 @@ class Optimizer(Steerable[OptionsT]):
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """`eval()` for the length of a `with` block. Only schedule-free optimizers need it."""
+        """`eval()` for the length of a `with` block. It is for `ema_decay` and schedule-free."""
         already = bool(self.set_aside)
         try:
             self.eval()
@@ -89,6 +90,11 @@ class Optimizer(Steerable[OptionsT]):
         finally:
             if not already:
                 self.train()
+
+    @property
+    def effective_lr(self) -> Any:
+        """The first group's next rate if the optimizer sets its own, as Prodigy does, or None."""
+        return own_rate(self, self.param_groups[0], self.rates[0])
 
     def scheduler(self) -> LRScheduler:
         """A scheduler that only reports the rate, for frameworks that insist on having one."""
@@ -172,10 +178,13 @@ def _step(opt: Optimizer, closure: Callable[[], Any] | None) -> Any:
 def _update(opt: Optimizer, *closure: Callable[[], Any]) -> None:
     """The backend's step, with two of torch's errors put in the config's words."""
     try:
-        if opt._foreign:
-            bare_step(opt.backend, *closure)
-        else:
-            (opt.packer.step if opt.packer else step_backend)(opt.backend)
+        with cautiously(opt) if opt.config.extra("cautious") else nullcontext():
+            if opt._foreign:
+                bare_step(opt.backend, *closure)
+            else:
+                (opt.packer.step if opt.packer else step_backend)(opt.backend)
+        if (decay := opt.config.extra("ema_decay")) is not None:
+            update_averages(opt, decay)
     except RuntimeError as error:
         grads = [param.grad for param in opt.parameters() if param.grad is not None]
         if "sparse" in str(error).lower() and any(grad.is_sparse for grad in grads):
@@ -194,6 +203,10 @@ def _needs_closure(backend: torch.optim.Optimizer) -> bool:
 # %% ../../nbs/optim/wrapper.ipynb #85612998
 @torch.no_grad()
 def _swap_in_average(opt: Optimizer) -> None:
+    for param, average in opt.averages.items():
+        if param not in opt.set_aside and average.shape == param.shape:
+            opt.set_aside[param] = param.clone()
+            param.copy_(average)
     if opt._foreign and hasattr(opt.backend, "eval") and not opt.set_aside:
         opt.set_aside.update({p: p.clone() for p in opt.parameters() if opt.state.get(p)})
         opt.backend.eval()

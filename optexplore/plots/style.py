@@ -32,7 +32,7 @@ PALETTE = (
 )
 _FIRST_COME = (
     "sgd rmsprop adam adamw lion adagrad adadelta muon nadam rprop schedule_free_adamw radam "
-    "adamax novograd adabelief adan lamb adafactor"
+    "adamax novograd adabelief adan lamb adafactor soap prodigy ademamix"
 )
 DASHES = ("solid", "dash", "dot", "dashdot")
 

@@ -20,7 +20,16 @@ Columns = Mapping[Column, tuple[Values, Values]]
 
 # %% ../../nbs/plots/training.ipynb #ff020373
 ALARM = "#e5484d"
-OWN_COLUMNS = {"step", "loss", "lr", "grad_norm", "update_ratio", "skipped", "empty"}
+OWN_COLUMNS = {
+    "step",
+    "loss",
+    "lr",
+    "effective_lr",
+    "grad_norm",
+    "update_ratio",
+    "skipped",
+    "empty",
+}
 
 
 def part_columns(keys: Sequence[Column]) -> list[str]:
@@ -50,7 +59,7 @@ def training_layout(keys: Sequence[Column], log_loss: bool = True) -> Spec:
     ]
     panels += [
         (title, "log" if middle == "grad_norm" else "linear", 1.1),
-        ("Learning rate", "log", 0.9),
+        ("Learning rate" + " · dashed: effective" * ("effective_lr" in keys), "log", 0.9),
     ]
     frame = stacked(panels)
     if middle == "valid_accuracy":
@@ -124,6 +133,11 @@ def training_traces(
         at, values = thin(*columns[key], 200) if key.startswith("valid_") else columns[key]
         mode = "markers" if len(at) == 1 else "lines"
         traces.append(curve(at, values, name, line, panel, mode=mode, **quiet))
+    if "effective_lr" in columns:
+        dashed = line | {"dash": "dash"}
+        traces.append(
+            curve(*columns["effective_lr"], f"{name}, effective", dashed, below + 1, **quiet)
+        )
     traces += part_traces(columns, smoothing) if parts else []
     if marks and len(steps):
         places, labels = zip(*marks[-200:], strict=True)

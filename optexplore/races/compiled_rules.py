@@ -44,6 +44,7 @@ def _each(operation: str, count: int) -> Any:
 class TracedArrays(Arrays):
     sqrt, sign, where = _each("sqrt", 1), _each("sign", 1), _each("where", 3)
     maximum, minimum = _each("max", 2), _each("min", 2)
+    log, exp = _each("log", 1), _each("exp", 1)
 
     def norm(self, x: Array) -> Array:
         return apply("sqrt", sum((x * x).flat))

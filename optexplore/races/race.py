@@ -25,7 +25,7 @@ from ..plots.style import Figure, Spec, Window, line_styles, numbered, to_figure
 from ..problems import surface_catalog
 from ..problems.surface_catalog import SurfaceLike
 from ..problems.surfaces import Point, Surface
-from .paths import walk
+from .paths import by_its_rule, walk
 
 MAX_STEPS = 1_000_000
 
@@ -157,7 +157,7 @@ def tune(
     land, config = surface_catalog.surface(surface), optimizer(config)
     if "lr" not in config.hyperparameters():
         return config
-    slow = type(config).rule is None or not isinstance(land.source, str)
+    slow = not by_its_rule(config) or not isinstance(land.source, str)
     trials = []
     digits = (1, 3) if slow else (1, 1.5, 2, 3, 5, 7)
     for rate in (float(f"{digit}e{power}") for power in range(-5, 2) for digit in digits):

@@ -26,7 +26,7 @@ from ..problems import surface_catalog
 from ..problems.surface_catalog import SurfaceLike
 from ..problems.surfaces import Point, Surface
 from .compiled_rules import FAR, loop_for, namespace, outline
-from .paths import curves_of, walk
+from .paths import by_its_rule, curves_of, walk
 from .race import course
 
 MAX_SIDE, BLOCK, MAX_SLOW_STEPS = 513, 64, 20_000_000
@@ -141,7 +141,7 @@ def _axis(label: str, config: OptimizerConfig, given: Any) -> Axis:
 def _lanes(land: Surface, x: Axis, y: Axis, start: Point, kicks: Floats) -> Floats | None:
     """The final losses of one block, or None if it cannot be traced."""
     config = x[1][0].replace(**{y[0]: y[1][0].get(y[0])})
-    if type(config).rule is None or config.plateau:
+    if not by_its_rule(config) or config.plateau:
         return None
     curves: dict[str, Any] = dict(curves_of(config, len(kicks)))
     if "lr" in curves and config.lr is None:  # a rate of its own, which any option may shape

@@ -148,7 +148,7 @@ def _reason(past: Contents) -> str:
 
 # %% ../../nbs/recording/recording.ipynb #54add0b5
 def drawn_columns(curves: Curves) -> Curves:
-    usual = ("loss", "lr", "grad_norm")
+    usual = ("loss", "lr", "effective_lr", "grad_norm")
     return {k: v for k, v in curves.items() if k in usual or str(k).startswith("valid_")}
 
 # %% ../../nbs/recording/recording.ipynb #b5878fca

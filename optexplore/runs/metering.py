@@ -126,6 +126,7 @@ class Gauge:
             self._stepping, self._row = False, {}
             self.approaching()
             self._stepping, self._row["lr"] = True, _begin(opt, self._steering, self._in_step)
+            self._row["effective_lr"] = opt.effective_lr if isinstance(opt, Optimizer) else None
             self.entered()
         if isinstance(opt, Optimizer):  # it measures itself
             opt.measure_grad_norm = True

@@ -63,7 +63,8 @@ def capture(trainer: Trainer, step: int, edits: int) -> Snapshot:
 
 def least_size(trainer: Trainer) -> int:
     """The bytes of the trainable weights and their state, which any snapshot must hold."""
-    held = [trainer.opt.trainable_parameters(), list(trainer.opt.state.values())]
+    opt = trainer.opt
+    held = [opt.trainable_parameters(), [*opt.state.values(), *opt.averages.values()]]
     return sum(t.numel() * t.element_size() for t in tensors_in(held))
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..aliases import Device
+from ..optim.options import EXTRAS
 from ..problems.models import rider_of
 from ..problems.task import Task, activation_bytes
 from ..runs.devices import for_a_look, pick_device
@@ -37,6 +38,8 @@ def _footprint(task: Task, trial: Trial, terms: Terms, device: torch.device) -> 
     """About how many bytes a step touches, or why the trial cannot be in a lane."""
     if type(trial.config).rule is None:
         return "the optimizer has no rule"
+    if not trial.config.batchable or any(map(trial.config.extra, EXTRAS)):
+        return "the optimizer works on more than one tensor's own numbers"
     if trial.config.plateau:
         return "a plateau schedule reads each trial's loss"
     if task.step_fn:

@@ -146,13 +146,14 @@ def test_every_live_knob_can_change_mid_run(name):
             if knob.kind == "bool"
             else knob.choices[-1]
             if knob.choices
-            else config.get(knob.name) or 0.5
+            else config.get(knob.name) or OF_ONE_OR_MORE.get(knob.name, 0.5)
         )
         opt.set(**{knob.name: value})
         assert opt.get(knob.name) == value
     assert train(model, opt, 2).isfinite().all()
 
 
+OF_ONE_OR_MORE = {"growth_rate": 1.5, "t_alpha_beta3": 4}
 SCHEDULERS = {
     "multiplying": lambda opt: lr_scheduler.StepLR(opt, 2, 0.5),
     "overwriting": lambda opt: lr_scheduler.LambdaLR(opt, lambda step: 1 / (step + 1)),

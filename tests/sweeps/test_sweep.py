@@ -43,7 +43,7 @@ def test_lanes_equal_runs_in_float64(name):
     config = config.replace(groups=[ox.Group("rest", lr_mult=2)], decay_bias_and_norm=False)
     grid = {"lr": [1e-3, 1e-2], "clip_norm": [0.3, 10.0]}
     result = ox.sweep(exact_task(), config, grid, steps=12, evaluations=3, device="cpu")
-    assert set(result.table.method) == {"batched"}
+    assert (set(result.table.method) == {"batched"}) == (name not in ("soap", "prodigy"))
     assert_rows_equal_runs(result)
 
 

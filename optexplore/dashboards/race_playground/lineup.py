@@ -25,7 +25,7 @@ from ...optim.registry import Optimizers, optimizer, schedule, several
 from ...problems import surface_catalog
 from ...problems.framing import framed_surface
 from ...problems.surfaces import Surface
-from ...races.paths import walk
+from ...races.paths import by_its_rule, walk
 from ...races.race import Race, course, tune
 
 MOST_RACERS = 12
@@ -100,7 +100,7 @@ class Lineup:
         return Race(self.surface, list(self.racers), paths)
 
     def tuned(self, config: OptimizerConfig, gentle: bool) -> OptimizerConfig:
-        steps = min(self.course.steps, 2000 if type(config).rule else 400)
+        steps = min(self.course.steps, 2000 if by_its_rule(config) else 400)
         best = tune(self.surface, config, gentle, **vars(self.course.replace(steps=steps)))
         if gentle:
             return _arriving(self, best)
@@ -157,7 +157,7 @@ class Lineup:
 # %% ../../../nbs/dashboards/race_playground/lineup.ipynb #5d8a78ca
 def _arriving(lineup: Lineup, config: OptimizerConfig) -> OptimizerConfig:
     land, trials = lineup.surface, [config]
-    quick = land.minima and config.lr and type(config).rule and isinstance(land.source, str)
+    quick = land.minima and config.lr and by_its_rule(config) and isinstance(land.source, str)
     for factor in (1.5, 2, 3, 5, 7, 10, 14, 20) if quick else ():
         with contextlib.suppress(OptexploreError):
             trials.append(config.replace(lr=float(f"{factor * (config.lr or 0):.2g}")))

@@ -24,6 +24,7 @@ from ...optim.code import to_code
 from ...plots.landscapes import solid
 from ...plots.races import arrows, loss_curves
 from ...plots.style import Spec, Window
+from ...races.paths import by_its_rule
 from ...races.race import Race
 from ...races.stability import StabilityMap, stability_map
 
@@ -152,7 +153,7 @@ class StabilityView:
         rest = {name: config.get(name) for name in config.knobs if name not in axes}
         key = lineup.surface, lineup.course, type(config), axes, rest
         if key != self._key or self.result is None:
-            quick = type(config).rule and not config.plateau
+            quick = by_its_rule(config) and not config.plateau
             count = (64 if lineup.course.steps <= 2000 else 24) if quick else 6
             x, y = ((name, axis_values(config, name, count)) for name in axes)
             self.result = stability_map(lineup.surface, config, x, y, **vars(lineup.course))

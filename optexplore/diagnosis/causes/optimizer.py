@@ -104,9 +104,7 @@ def weight_decay_too_strong(case: Case) -> Lead | None:
     options, rates = lab.run.optimizer.param_groups[0], case.column("lr", case.start)
     weights = [p.detach().float().norm() for p in lab.run.optimizer.trainable_parameters()]
     pull, norms = decay * float(torch.stack(weights).norm()), case.column("grad_norm")[-50:]
-    coupled = not options.get(
-        "decoupled_weight_decay", lab.run.config.name in ("lion", "lamb", "muon")
-    )
+    coupled = not options.get("decoupled_weight_decay", lab.run.config.decoupled)
     if coupled and len(norms) and pull > np.median(norms) / 10:
         evidence = (
             f"A weight decay of {decay:g} pulls with {pull:.2g}, and the gradient with "

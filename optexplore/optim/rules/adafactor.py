@@ -53,6 +53,7 @@ class Adafactor(OptimizerConfig):
     """A rate for each weight from row and column averages alone, as in NeMo."""
 
     rule = adafactor
+    decoupled = True
 
     lr: OptionalRate = None  # type: ignore[assignment]
     eps: Annotated[

@@ -88,6 +88,7 @@ class AdamW(OptimizerConfig):
 
     rule = adam
     torch_class = torch.optim.AdamW
+    decoupled = True
     torch_state = ADAM_STATE
     theory = ADAM_THEORY
 

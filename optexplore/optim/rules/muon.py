@@ -61,7 +61,8 @@ class Muon(OptimizerConfig):
     """Orthogonal steps for matrices and kernels, and AdamW for the rest of the model."""
 
     rule = muon
-    unlisted = ("ns_dtype",)
+    unlisted = (*OptimizerConfig.unlisted, "ns_dtype")
+    decoupled = True
 
     lr: knobs.Rate = 1e-3
     momentum: knobs.Momentum = 0.95

@@ -70,6 +70,7 @@ class Lion(OptimizerConfig):
     """Steps of one size, along the sign of the momentum."""
 
     rule = lion
+    decoupled = True
 
     lr: knobs.Rate = 1e-4
     betas: knobs.Betas = (0.9, 0.99)

@@ -20,6 +20,7 @@ from ...aliases import Batch, Numbers, Scalar, Scores
 from ...errors import OptexploreError, brief
 from ...optim.base import OptimizerConfig
 from ...optim.checkpoint import save_state
+from ...optim.extras import own_rate
 from ...optim.kernels import check_compiler
 from ...optim.options import rate_tensors
 from ...optim.steering import Steering
@@ -250,10 +251,12 @@ def _step(trainer: Trainer, step: int) -> Numbers:
     if trainer.halves:
         batches[:] = map_tensors(widened, batches[:], objects=True)
     rate, opt.grad_norm = opt.rates[0], None
+    own = own_rate(opt, opt.param_groups[0], rate)
     passed_over = step in trainer.course.skip or not batches
     found: Scores = {"loss": 0.0, "empty": 1} if passed_over else trainer.update(batches, step)
     opt.steering.seek(step + 1, opt.param_groups)
     known = {"loss": found.pop("loss"), "lr": rate, "grad_norm": opt.grad_norm} | found
+    known |= {} if own is None else {"effective_lr": own}
     if opt.steering.plateau and (step + 1) % (trainer.steps_per_epoch or 1) == 0:
         opt.observe(read([_plateau_metric(trainer)])[0])
     return {name: torch.nan if value is None else value for name, value in known.items()}

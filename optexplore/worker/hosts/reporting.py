@@ -7,6 +7,7 @@ __all__ = ['LAYER_VIEWS', 'Viewed', 'script_of', 'report_of']
 
 # %% ../../../nbs/worker/hosts/reporting.ipynb #15f62fe8
 import contextlib
+from bisect import bisect_left
 from typing import Any
 
 import torch
@@ -132,6 +133,13 @@ def _numbers(session: Viewed, rate: float | None) -> dict[str, str]:
     if score:
         name = "validation loss" if score[0] == "loss" else score[0]
         numbers[f"{name} at step {score[2]:,}"] = score_text(*score[:2])
+    own = session.run.timeline.history.columns.get("effective_lr")
+    if (
+        own
+        and (count := bisect_left(own.steps, session.shown))
+        and own.steps[count - 1] + 1 == session.shown
+    ):
+        return numbers | {"effective learning rate": f"{own.values[count - 1]:.2g}"}
     when = "now" if session.cursor is None else "then"
     return numbers | ({} if rate is None else {f"learning rate {when}": f"{rate:.2g}"})
 
