@@ -10,16 +10,14 @@ import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from . import references
-from .blocks import entries, read_optimizer
 from .documents import parse, read_text
-from .nemo import read_nemo
-from .references import ABSENT, Document, Key, dotted, spelling
-from ..errors import OptexploreError, brief, suggest
+from .layouts import LAYOUTS, find_layout, read_ours
+from .references import ABSENT, Document, dotted, spelling
+from ..errors import OptexploreError, suggest
 from ..optim import registry
 from ..optim.base import OptimizerConfig
 from ..optim.registry import OptimizerLike
@@ -47,46 +45,30 @@ def save_config(config: OptimizerLike, path: PathLike) -> None:
         file.write(text.encode())
 
 # %% ../../nbs/configio/config_files.ipynb #6d3dfde3
-def _find_block(data: Any) -> Key | None:
-    """Where a NeMo file has its optimizer, or None for a file that is one config."""
-    if not isinstance(data, dict) or not data:
-        raise OptexploreError("There is no config in it. It should hold keys such as name and lr.")
-    for key in (("model", "optim"), ("optim",)):
-        if Document(data).raw(key)[1] not in (ABSENT, None):
-            return key
-    if any(spelling(data, name) is not ABSENT for name in ("model", "trainer", "defaults")):
-        raise OptexploreError("It has no model.optim or optim block. Is that in another file?")
-    return () if spelling(data, "sched") is not ABSENT else None
-
-
 def _load(path: Path, overrides: Sequence[str]) -> tuple[OptimizerConfig, list[str]]:
+    if path.suffix.lower() in (".toml", ".py", ".ini", ".gin"):
+        raise OptexploreError(f"It is not YAML or JSON. {LAYOUTS}")
     text = read_text(path)
     data = parse(text, is_json=path.suffix.lower() == ".json")
-    block = _find_block(data)
+    layout = find_layout(data)
     for key, value in references.read_overrides(overrides):
         lowered = tuple(part.lower() for part in key)
-        inside = lowered[: len(block or ())] == (block or ()) or lowered == ("trainer", "max_steps")
         parent = Document(data).raw(key[:-1])[1]
         if lowered[-2:-1] == ("schedule",) and isinstance(parent, str):  # written as just a name
             data = references.overridden(data, key[:-1], {"name": parent})
-        if not inside and spelling(parent, key[-1]) is ABSENT:
-            hint = suggest(dotted(key), [dotted((*(block or ()), key[-1]))])
+        if not layout.may_add(key) and spelling(parent, key[-1]) is ABSENT:
+            hint = suggest(dotted(key), [dotted((*layout.key, key[-1]))])
             raise OptexploreError(f"The override {dotted(key)} matches nothing in the file. {hint}")
         data = references.overridden(data, key, value)
-    if block is not None:
-        return read_nemo(Document(data), block)
-    options = entries("", data)
-    version = options.pop("optexplore", None)
-    if version and str(version.value) not in ("1", "1.0"):
-        raise OptexploreError(
-            f"It has format {brief(version.value)}, which needs a newer optexplore. Upgrade it."
-        )
-    return read_optimizer("", options if version else entries("", Document(data).get(()))), []
+    layout = find_layout(data) if layout.read is not read_ours else layout
+    return layout.read(Document(data), layout.key)
 
 
 def load_config(path: PathLike, overrides: Sequence[str] = ()) -> OptimizerConfig:
-    """Read a config from a YAML or JSON file: one of ours, or a NeMo training file.
+    """Read a config from a YAML or JSON file: one of ours, or another framework's.
 
+    Those are NeMo's, Hugging Face `TrainingArguments` (TRL, LLaMA-Factory, axolotl), blocks that
+    name a class (Hydra, Lightning CLI, torchtune), and DeepSpeed's.
     `overrides` is a list such as `["model.optim.lr=3e-3"]`. Whatever was renamed or set aside is
     logged, and kept in the config's `notes`.
     """

@@ -102,6 +102,9 @@ def parse(text: str, is_json: bool = False) -> Any:
         raise
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        mark = getattr(error, "problem_mark", None)
+        if mark and "\t" in "".join(text.splitlines()[mark.line : mark.line + 1]):
+            reason = f"line {mark.line + 1} has a tab, where YAML needs spaces ({reason})"
         raise OptexploreError(
             f"It is not valid {'JSON' if is_json else 'YAML'}: {reason}"
         ) from None

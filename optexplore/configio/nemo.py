@@ -92,6 +92,9 @@ def _schedule(reader: Reader, block: Entry) -> Schedule:
     cls = blaming(block.key, {"name": named}, lambda: SCHEDULES.find(name))
     if cls.name.lower() != f"nemo.{written}".lower():
         reader.mapped(named, cls.name)
+    if cls.name == "nemo.ExponentialLR" and "lr_decay" in options and "gamma" not in options:
+        options["gamma"] = options.pop("lr_decay")
+        reader.mapped(options["gamma"], "gamma")
     if "floor" in cls.model_fields and "min_lr" in options:
         options["floor"] = options.pop("min_lr")
     length, own = reader.trainer("max_steps"), options.pop("max_steps", None)
@@ -133,6 +136,18 @@ def _megatron(reader: Reader, block: Entry) -> Options:
     return {**options, "name": named}
 
 
+def _default_to_adam(reader: Reader, key: Key, named: Entry) -> None:
+    """NeMo's default optimizer is Adam. Other projects have `optim` blocks too, and their own."""
+    signs = (*key, "sched"), (*key, "args"), ("exp_manager",), ("model", "optim")
+    if all(reader.document.raw(sign)[1] is ABSENT for sign in signs):
+        raise OptexploreError(
+            f"{named.key} is missing, and nothing shows that this is a NeMo file, where it "
+            "would be "
+            f"adam. Name the optimizer: overrides=['{named.key}=adam']."
+        )
+    reader.notes.append(f"{named.key} is missing, so it is adam, as in NeMo.")
+
+
 def read_nemo(document: Document, key: Key) -> tuple[OptimizerConfig, list[str]]:
     """The config in the block at `key`, and notes on what was renamed or set aside."""
     reader = Reader(document)
@@ -147,6 +162,8 @@ def read_nemo(document: Document, key: Key) -> tuple[OptimizerConfig, list[str]]
             reader.aside.append(options.pop("lr_mult").key)
         options |= _megatron(reader, options.pop("config"))
     named = options.get("name", Entry(f"{dotted(key)}.name", "adam"))
+    if not options.keys() & {"name", "_target_"}:
+        _default_to_adam(reader, key, named)
     name = str(named.value).strip().lower()
     if name in _AS_ADAMW:
         reader.mapped(named, "adamw")

@@ -61,6 +61,33 @@ class Finding:
         title, evidence, advice = map(html.escape, (self.title, self.evidence, self.advice))
         return f"<p><b>{title}</b><br>{evidence}<br><i>{advice}</i></p>"
 
+# %% ../../nbs/diagnosis/report.ipynb #51e2796f
+def _beside(
+    original: Curve, trouble: Trouble | None, cures: list[Trial], others: list[Trial]
+) -> Drawing:
+    """The original loss, with the experiments that cured it and a few that did not."""
+    lines = [("original", original, {"color": INK, "width": 2.5})]
+    lines += [
+        (t.phrase, t.curve, {"color": c, "width": 1.2, "dash": "dot"})
+        for t, c in zip(others, PALETTE[3:], strict=False)
+    ]
+    lines += [
+        (f"{t.phrase}: the cure", t.curve, {"color": c, "width": 2.5})
+        for t, c in zip(cures, PALETTE, strict=False)
+    ]
+    traces = [curve(original.steps, original.losses, "", {"color": INK, "width": 0.7}, opacity=0.4)]
+    traces += [curve(c.steps, calm(c.losses, 9), name, line) for name, c, line in lines if len(c)]
+    if trouble and trouble.kind in ("spike", "divergence") and len(original):
+        name = "spike" if trouble.kind == "spike" else "not finite"
+        traces += trouble_traces([(trouble.peak, trouble.height, name)], original.steps[-1])
+    positive = all((c.losses > 0).all() for _, c, _ in lines)
+    frame = stacked(
+        [("Loss · the original, and each experiment", "log" if positive else "linear", 1)]
+    )
+    below = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0}
+    traces[0]["showlegend"] = False
+    return traces, frame | {"showlegend": True, "legend": below}
+
 # %% ../../nbs/diagnosis/report.ipynb #8bab84ec
 @dataclass(frozen=True, eq=False, repr=False)
 class Diagnosis:
@@ -104,37 +131,7 @@ class Diagnosis:
             return blank("There is no finite loss to draw.")
         cures = [finding.trial for finding in self.findings if finding.trial]
         others = [each for each in self.experiments if each not in cures][-4:]
-        lines = [("original", self.curve, {"color": INK, "width": 2.5})]
-        lines += [
-            (t.phrase, t.curve, {"color": c, "width": 1.2, "dash": "dot"})
-            for t, c in zip(others, PALETTE[3:], strict=False)
-        ]
-        lines += [
-            (f"{t.phrase}: the cure", t.curve, {"color": c, "width": 2.5})
-            for t, c in zip(cures, PALETTE, strict=False)
-        ]
-        traces = [
-            curve(
-                self.curve.steps, self.curve.losses, "", {"color": INK, "width": 0.7}, opacity=0.4
-            )
-        ]
-        traces += [
-            curve(c.steps, calm(c.losses, 9), name, line) for name, c, line in lines if len(c)
-        ]
-        if (
-            (trouble := self.trouble)
-            and trouble.kind in ("spike", "divergence")
-            and len(self.curve)
-        ):
-            name = "spike" if trouble.kind == "spike" else "not finite"
-            traces += trouble_traces([(trouble.peak, trouble.height, name)], self.curve.steps[-1])
-        positive = all((c.losses > 0).all() for _, c, _ in lines)
-        frame = stacked(
-            [("Loss · the original, and each experiment", "log" if positive else "linear", 1)]
-        )
-        below = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0}
-        traces[0]["showlegend"] = False
-        return traces, frame | {"showlegend": True, "legend": below}
+        return _beside(self.curve, self.trouble, cures, others)
 
     @property
     def shown(self) -> Sequence[tuple[str, torch.Tensor]]:

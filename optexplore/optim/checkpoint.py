@@ -197,7 +197,7 @@ def load_state(opt: Core, state: dict[str, Any]) -> None:
     opt.resumed_averaged = bool(weights)
     _settle(opt)
 
-
+# %% ../../nbs/optim/checkpoint.ipynb #89b53b8e
 def _header_of(opt: Core, saved: dict[str, Any]) -> dict[str, Any] | None:
     """Take our own part out of a state, and refuse one that is not for this optimizer."""
     short = [group.pop("optexplore", "") for group in saved.get("param_groups", ())]

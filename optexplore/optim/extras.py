@@ -19,7 +19,7 @@ from .steering import rate_in
 # %% ../../nbs/optim/extras.ipynb #31eccfa4
 def own_rate(opt: Core, group: dict[str, Any], rate: float | None) -> Any:
     """A group's rate for the next step, if the optimizer sets that itself."""
-    state = next(filter(None, map(opt.state.get, group["params"])), {})
+    state: dict[str, Any] = next(filter(None, map(opt.state.get, group["params"])), {})
     return opt.config.own_rate(SimpleNamespace(**{**group, "lr": rate}), state)
 
 

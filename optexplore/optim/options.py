@@ -37,7 +37,7 @@ class SharedOptions(Config):
     theory: ClassVar[Theory] = Theory()
     decoupled: ClassVar[bool] = False  # whether its weight decay only shrinks the weights
     decomposes: ClassVar[bool] = False  # whether it takes eigenvectors, which batching would change
-    unlisted = EXTRAS
+    unlisted: ClassVar[tuple[str, ...]] = EXTRAS
 
     lr: Rate = 1e-3
     schedule: Annotated[

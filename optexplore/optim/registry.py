@@ -129,7 +129,9 @@ def optimizers() -> list[str]:
 
 # %% ../../nbs/optim/registry.ipynb #fe989e5b
 def schedule(spec: ScheduleLike, /, **options: object) -> Schedule:
-    """A schedule by name: one of ours, or "nemo.", "brulee.", "fastai.", "transformers.", "torch.".
+    """A schedule by name: one of ours, or another framework's.
+
+    Those start with "torch.", "transformers.", "deepspeed.", "nemo.", "fastai." or "brulee.".
 
     Examples
     --------

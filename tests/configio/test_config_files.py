@@ -174,7 +174,7 @@ def test_overrides(load):
 
 
 def test_nemos_defaults_and_lengths(load):
-    assert load("optim: {lr: 1}") == ox.Adam(lr=1)
+    assert load("model: {optim: {lr: 1}}") == ox.Adam(lr=1)
     assert load("optim: {name: adamw}").weight_decay == 0.01
     auto = load("optim: {name: adamw, eps: 1, args: {name: auto}}")
     assert auto == ox.AdamW(weight_decay=0) and "optim.eps" in auto.notes[0]

@@ -151,7 +151,7 @@ class ScheduleDesigner(Dashboard):
                 _go(self, others, self.plan.replace(steps=steps), loans=loans)
 
     def load(self, path: PathLike) -> None:
-        """Overlay the config in a YAML or JSON file: one of ours, or a NeMo training file."""
+        """Overlay the config in a YAML or JSON file: any that `ox.load_config` reads."""
         with self.problem.catching():
             _overlay(self, load_config(path))
 

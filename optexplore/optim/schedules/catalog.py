@@ -14,9 +14,9 @@ from .base import SCHEDULES, Constant
 # %% ../../../nbs/optim/schedules/catalog.ipynb #220723f2
 @functools.cache
 def _add_borrowed() -> None:
-    from optexplore.optim.schedules import brulee, fastai, nemo, pytorch, transformers
+    from optexplore.optim.schedules import brulee, deepspeed, fastai, nemo, pytorch, transformers
 
-    for module in (pytorch, nemo, brulee, fastai, transformers):
+    for module in (pytorch, nemo, brulee, fastai, transformers, deepspeed):
         SCHEDULES.fill(module.SCHEDULES)
 
 

@@ -16,7 +16,14 @@ from ...errors import OptexploreError
 from ..generated import fields_of, generate
 from .base import Clock, Position, Schedule, Shape
 
-LENGTHS = ("max_steps", "num_training_steps", "total_steps", "T_max", "total_iters")
+LENGTHS: tuple[str, ...] = (
+    "max_steps",
+    "num_training_steps",
+    "total_steps",
+    "T_max",
+    "total_iters",
+)
+LENGTHS += ("total_num_steps",)
 
 # %% ../../../nbs/optim/schedules/formulas.ipynb #faf61ef3
 @dataclass(frozen=True)

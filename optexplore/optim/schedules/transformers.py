@@ -23,15 +23,43 @@ class Warmed(Borrowed):
 
     num_warmup_steps: Annotated[Count, Knob("Warm-up, in steps", 0, 1000)] = 0
     num_training_steps: Annotated[Length | None, Knob("Length of the run", 1, 10000)] = None
+    warmup_ratio: Annotated[
+        Share | None, Knob("Warm-up, as a share of the run, in place of steps", 0, 0.5, rare=True)
+    ] = None
+    warmup_rule: Annotated[
+        Literal["transformers", "axolotl"], Knob("Whose way of rounding that share", rare=True)
+    ] = "transformers"
+    max_warmup_steps: Annotated[
+        Count | None, Knob("The most steps that the share may come to", 0, 1000, rare=True)
+    ] = None
+
+    unlisted = ("warmup_ratio", "warmup_rule", "max_warmup_steps")
+
+    def warmup(self, clock: Clock) -> int:
+        """The steps of warm-up."""
+        if self.warmup_ratio is None:
+            return self.num_warmup_steps
+        share = self.warmup_ratio * clock.run_length(self, self.num_training_steps)
+        if self.max_warmup_steps is not None:
+            share = min(share, self.max_warmup_steps)
+        if self.warmup_rule == "transformers":
+            return math.ceil(share)
+        return 2 if int(share) == 1 else int(share)
+
+    def check(self, base: float) -> None:
+        if self.num_warmup_steps and self.warmup_ratio is not None:
+            raise OptexploreError(
+                "Give num_warmup_steps or warmup_ratio, not both.", "warmup_ratio"
+            )
 
     def value(self, step: int, base: float, clock: Clock) -> float:
-        warmup = self.num_warmup_steps
+        warmup = self.warmup(clock)
         share = self.apply(Moment(max(step, warmup), base, clock, self))
         return base * (step / warmup if step < warmup else share)
 
 
 def _progress(at: Moment) -> float:
-    warmup: int = at.schedule.num_warmup_steps
+    warmup: int = at.schedule.warmup(at.clock)
     return (at.step - warmup) / max(1, at.total(at.schedule.num_training_steps) - warmup)
 
 # %% ../../../nbs/optim/schedules/transformers.ipynb #ecf1e361
@@ -79,7 +107,7 @@ def polynomial(at: Moment, power: Positive = 1.0, lr_end: NonNegative = 1e-7) ->
 
 def inverse_sqrt(at: Moment, timescale: Length | None = None) -> float:
     """An inverse square root, on the timescale of the warm-up by default."""
-    warmup = at.schedule.num_warmup_steps
+    warmup = at.schedule.warmup(at.clock)
     timescale = timescale or warmup or 10_000
     return math.sqrt(timescale / (at.step - warmup + timescale))
 
@@ -97,7 +125,7 @@ class WarmupStableDecay(Warmed):
         if self.num_stable_steps is None:
             start = moment.total(self.num_training_steps) - self.num_decay_steps
         else:
-            start = self.num_warmup_steps + self.num_stable_steps
+            start = self.warmup(moment.clock) + self.num_stable_steps
         if moment.step < start:
             return 1.0
         if moment.step >= start + self.num_decay_steps:
