@@ -20,6 +20,7 @@ from ..plots.training import training_layout, training_traces
 from ..problems.losses import Loss
 from ..problems.models import rider_of
 from . import devices
+from .files.plain_script import plain_script_for
 from .files.saved_runs import save_run
 from .files.script import script_for
 from .files.weights import export_weights
@@ -145,8 +146,13 @@ class RunView(RunState):
         """
         export_weights(self.timeline.settled(), path, frozen)
 
-    def to_script(self) -> str:
-        """A short program that repeats this run, edits included."""
+    def to_script(self, plain: bool = False) -> str:
+        """A program that repeats this run, edits included.
+
+        With `plain=True` it needs only torch. What torch alone cannot repeat is then refused.
+        """
+        if plain:
+            return plain_script_for(self.timeline)
         return script_for(self.task, self.timeline, self.device)
 
     def plot(self) -> Figure:
