@@ -39,13 +39,13 @@ from .optim.rules.adam_variants import (
 )
 from .optim.rules.adaptive import Adadelta as Adadelta, Adagrad as Adagrad, RMSprop as RMSprop
 from .optim.rules.ademamix import AdEMAMix as AdEMAMix
-from .optim.rules.prodigy import Prodigy as Prodigy
-from .optim.rules.soap import SOAP as SOAP
 from .optim.rules.layerwise import LAMB as LAMB, Novograd as Novograd
 from .optim.rules.muon import Muon as Muon
+from .optim.rules.prodigy import Prodigy as Prodigy
 from .optim.rules.schedule_free import ScheduleFreeAdamW as ScheduleFreeAdamW
 from .optim.rules.sgd import SGD as SGD
 from .optim.rules.signs import Lion as Lion, Rprop as Rprop
+from .optim.rules.soap import SOAP as SOAP
 from .optim.schedules.base import Constant as Constant, Schedule as Schedule
 from .optim.schedules.cycles import (
     Cyclic as Cyclic,

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from .subjects import Trained
+from .subjects import Trained, earliest_of
 from ..problems.models import learnable
 
 MOST_STOPS, TRAIL_BYTES = 40, 3 << 30
@@ -75,7 +75,7 @@ def gather(run: Trained, known: Trail, steps: Sequence[int]) -> Trail:
 def follow(run: Trained, trail: Trail, share: float = 1) -> Trail:
     """Bring `trail` up to the run's present step, and return it in order."""
     (now,) = run.trainers_at([run.step])
-    steps = stops_for(run.step, room_for(now.model, share), run.earliest)
+    steps = stops_for(run.step, room_for(now.model, share), earliest_of(run))
     for step in trail.keys() - steps:
         del trail[step]
     return gather(run, trail, steps)

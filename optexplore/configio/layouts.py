@@ -97,7 +97,7 @@ def find_layout(data: Any) -> Layout:
     if "optexplore" in keys:
         return Layout(read_ours)
     if "log_history" in keys:
-        raise OptexploreError("It is a Trainer's log, not its arguments. Try ox.open_recording.")
+        raise OptexploreError("It is a Trainer's log, not its arguments. Try ox.load_recording.")
     if layout := _nemo(data):
         return layout
     if "sched" in keys and not isinstance(Document(data).raw(("sched",))[1], str):

@@ -16,7 +16,7 @@ import ipywidgets as widgets
 from pydantic import Field
 
 from ..analysis.landscape import MAX_SIZE, Landscape, landscape, sources_of
-from ..analysis.subjects import Source, Trained, task_of
+from ..analysis.subjects import Source, Trained, earliest_of, task_of
 from .widgets import parts
 from .widgets.controls import ConfigPanel
 from .widgets.frame import actions
@@ -95,7 +95,7 @@ class LandscapeExplorer(JobBoard[ExplorerHost, ExplorerReport]):
         self.window: Window | None = None
         self._drawn: object = None
         self._last = runs[0].step if walked else None
-        self._first = runs[0].earliest if walked else 0
+        self._first = earliest_of(runs[0]) if walked else 0
         self._several = isinstance(source, list | tuple)
         _assemble(self, task, planes, directions, looking)
         self.restart()
