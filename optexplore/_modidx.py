@@ -893,6 +893,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'optexplore/dashboards/watch.py')},
             'optexplore.dashboards.widgets.cells': { 'optexplore.dashboards.widgets.cells._cell_key': ( 'dashboards/widgets/cells.html#_cell_key',
                                                                                                         'optexplore/dashboards/widgets/cells.py'),
+                                                     'optexplore.dashboards.widgets.cells._request': ( 'dashboards/widgets/cells.html#_request',
+                                                                                                       'optexplore/dashboards/widgets/cells.py'),
                                                      'optexplore.dashboards.widgets.cells.belongs_to_this_cell': ( 'dashboards/widgets/cells.html#belongs_to_this_cell',
                                                                                                                    'optexplore/dashboards/widgets/cells.py'),
                                                      'optexplore.dashboards.widgets.cells.close_cell': ( 'dashboards/widgets/cells.html#close_cell',

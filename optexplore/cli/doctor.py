@@ -31,7 +31,7 @@ def version(package: str) -> str | None:
 
 
 def _versions() -> str:
-    least = {"ipywidgets": 8, "jupyterlab_widgets": 3, "ipykernel": 7, "jupyterlab": 4, "plotly": 6}
+    least = {"ipywidgets": 8, "jupyterlab_widgets": 3, "ipykernel": 6, "jupyterlab": 4, "plotly": 6}
     old = [p for p, major in least.items() if int((version(p) or "0").split(".")[0]) < major]
     return f"Missing or too old. Run: pip install --upgrade {' '.join(old)}" if old else ""
 
@@ -110,6 +110,8 @@ def doctor() -> bool:
     for extra, packages in EXTRAS.items():
         how = f"not installed; run pip install '.[{extra}]' in optexplore's folder"
         print(f"Extra {extra}: {'installed' if all(map(version, packages)) else how}")
+    if (version("ipykernel") or "").startswith("6."):
+        print("With ipykernel 6, sliders wait until a running cell ends. With 7 they need not.")
     worker = subprocess.run([sys.executable, "-P", "-c", _DEVICES], capture_output=True, text=True)
     print(f"Devices: {worker.stdout.strip() or 'unknown'}\n")
     problems = {

@@ -35,6 +35,7 @@ class App(Closing, widgets.Tab):
         later = [widgets.VBox() for _ in titles[2:]]
         super().__init__([self.playground, self.training, *later], titles=titles)
         self.playground.stills = self.training.stills = self.stills
+        self.playground.mark = self.training.mark = self.mark
         self.add_class("ox-app")
         keep_responsive(self)
         self.observe(self._visit, "selected_index")
@@ -55,7 +56,7 @@ class App(Closing, widgets.Tab):
 
     def _fill(self, index: int, board: Board) -> Board:
         board.training, self.children[index].children = self, [board]
-        board.stills = self.stills
+        board.stills, board.mark = self.stills, self.mark
         return board
 
     def _visit(self, change: Any) -> None:

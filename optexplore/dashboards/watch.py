@@ -23,8 +23,9 @@ from ..plots.style import colour
 from ..runs.metering import Meter, innermost
 
 BUSY_NOTE = (
-    "Sliders cannot reach a running cell in this front end. In JupyterLab's Settings Editor, under "
-    "Kernel, set commsOverSubshells to perCommTarget, and reload. `optexplore lab` does that."
+    "Sliders cannot reach a running cell here. That takes ipykernel 7 and JupyterLab. In its "
+    "Settings Editor, under Kernel, set commsOverSubshells to perCommTarget, and reload. "
+    "`optexplore lab` does that."
 )
 
 # %% ../../nbs/dashboards/watch.ipynb #5e9701aa

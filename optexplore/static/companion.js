@@ -15,7 +15,7 @@ function render({ model, el }) {
   function look() {
     if (!root()) return;
     if (kernel) gone ||= kernel.isDisposed || /dead|restarting/.test(kernel.status) || manager.kernel?.id !== kernel.id;
-    const words = gone ? GONE : kernel && kernel.connectionStatus !== "connected" ? CUT_OFF : "";
+    const words = gone ? GONE : ["connecting", "disconnected"].includes(kernel?.connectionStatus) ? CUT_OFF : "";
     if (el.textContent !== words) el.textContent = words;
     root().toggleAttribute("data-gone", Boolean(words));
     return !words;

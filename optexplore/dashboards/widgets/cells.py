@@ -13,7 +13,15 @@ from IPython.core.getipython import get_ipython
 _by_cell: dict[str, list[Any]] = {}
 
 # %% ../../../nbs/dashboards/widgets/cells.ipynb #b8993912
+def _request() -> dict[str, Any]:
+    shell: Any = get_ipython()
+    return (shell.get_parent() if hasattr(shell, "get_parent") else None) or {}
+
+
 def _cell_key(cell_id: str | None, code: str) -> str:
+    request = _request()
+    if request.get("content", {}).get("code") == code:  # and not other code that the cell runs
+        cell_id = cell_id or request.get("metadata", {}).get("colab", {}).get("cell_id")
     return cell_id or code
 
 
@@ -26,8 +34,8 @@ def close_cell(info: Any) -> None:
 def belongs_to_this_cell(dashboard: Any) -> None:
     """Have `dashboard` closed when the running cell is next run."""
     shell: Any = get_ipython()
-    request = shell.get_parent() if hasattr(shell, "get_parent") else None
-    if request and "code" in request.get("content", {}):
+    request = _request()
+    if "code" in request.get("content", {}):
         key = _cell_key(request.get("metadata", {}).get("cellId"), request["content"]["code"])
         _by_cell.setdefault(key, []).append(dashboard)
         if close_cell not in shell.events.callbacks["pre_run_cell"]:

@@ -27,6 +27,7 @@ class Closing(widgets.Box):
     def __init__(self, *arguments: object, **traits: object) -> None:
         self.stills: list[DisplayHandle] = []  # one for each time that it has been displayed
         super().__init__(*arguments, **traits)
+        self.mark = f"ox-live-{self.model_id}"
 
     def close(self) -> None:
         """Remove the dashboard, and all that is in it."""
@@ -36,8 +37,9 @@ class Closing(widgets.Box):
         self.layout.close()
 
     def _ipython_display_(self) -> None:
+        self.add_class(self.mark)
         display(self._repr_mimebundle_(), raw=True)
-        self.stills.append(display(still(), raw=True, display_id=True))
+        self.stills.append(display(still(mark=self.mark), raw=True, display_id=True))
 
     def __repr__(self) -> str:
         return f"<optexplore {type(self).__name__}. {HOW}>"
@@ -129,7 +131,7 @@ class Dashboard(Closing, widgets.VBox):
 
     def _keep_still(self, jpeg: bytes) -> None:
         for output in filter(None, self.stills):
-            output.update(still(jpeg), raw=True)
+            output.update(still(jpeg, self.mark), raw=True)
 
 
 def actions(*buttons: Widget) -> Widget:

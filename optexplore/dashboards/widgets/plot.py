@@ -119,5 +119,7 @@ class Plot(Listening):
 
     def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
         self.hears_while_busy = threading.current_thread() is not threading.main_thread()
-        if handler := self.handlers.get(message["event"]):
+        if message["event"] == "library":  # the page does not know the widget that carries it
+            self.send("library", [plotly_js()])
+        elif handler := self.handlers.get(message["event"]):
             handler(*message["values"])

@@ -22,15 +22,14 @@ _STYLE = """<style>
 </style>"""
 
 # %% ../../../nbs/dashboards/widgets/stills.ipynb #968cae0d
-def still(jpeg: bytes = b"") -> dict[str, str]:
+def still(jpeg: bytes = b"", mark: str = "") -> dict[str, str]:
     """The output that stands in for a dashboard, by MIME type."""
     words = f"A still picture, from {time.strftime('%d %b %Y, %H:%M')}. {HOW}" if jpeg else HOW
     source = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
     image = f'<img alt="The dashboard\'s plots" src="{source}">' * bool(jpeg)
-    return {
-        "text/html": f'{_STYLE}<div class="ox-still">{image}<p>{words}</p></div>',
-        "text/plain": HOW,
-    }
+    hide = f"<style>body:has(.{mark}) .{mark}-still {{ display: none }}</style>" * bool(mark)
+    box = f'<div class="ox-still {mark}-still">{image}<p>{words}</p></div>'
+    return {"text/html": _STYLE + hide + box, "text/plain": HOW}
 
 # %% ../../../nbs/dashboards/widgets/stills.ipynb #bee1ab05
 class Companion(Listening):

@@ -1,21 +1,43 @@
 // The browser half of the plot widget. It draws the model's `figure`, which seldom changes, and its
 // newest `frame`.
 
-// plotly.js comes from the kernel, once per page, so nothing is fetched from the network.
-function loadPlotly(model) {
-  globalThis.optexplorePlotly ??= (async () => {
-    const carrier = await model.widget_manager.get_model(model.get("library"));
-    const url = URL.createObjectURL(new Blob([carrier.get("source")], { type: "text/javascript" }));
-    const theirs = globalThis.Plotly;
-    await import(url);
-    URL.revokeObjectURL(url);
-    const ours = globalThis.Plotly;
-    if (theirs) globalThis.Plotly = theirs;
-    return ours;
-  })().catch((error) => {
-    delete globalThis.optexplorePlotly; // let the next plot try again
-    throw error;
+// The bytes of plotly.js, or null if the plot is `removed` before they come. A widget manager that
+// started after the kernel did may never have heard of the widget that carries them. Then we ask.
+async function plotlySource(model, removed) {
+  try {
+    const carried = (await model.widget_manager.get_model(model.get("library"))).get("source");
+    if (carried?.byteLength) return carried;
+  } catch {}
+  return new Promise((resolve) => {
+    removed.then(() => resolve(null));
+    model.on("msg:custom", (message, buffers) => message === "library" && resolve(buffers[0]));
+    model.send({ event: "library", values: [] });
   });
+}
+
+async function runPlotly(source) {
+  // Where the page has RequireJS, parts of plotly.js would register with it and go missing.
+  const url = URL.createObjectURL(new Blob(["var define;", source], { type: "text/javascript" }));
+  const theirs = globalThis.Plotly;
+  await import(url);
+  URL.revokeObjectURL(url);
+  const ours = globalThis.Plotly;
+  if (theirs) globalThis.Plotly = theirs;
+  return ours;
+}
+
+// plotly.js comes from the kernel, once per page, so nothing is fetched from the network. The
+// result is null if the plot that was fetching it for the page has been removed.
+function loadPlotly(model, removed) {
+  globalThis.optexplorePlotly ??= (async () => {
+    let Plotly = null;
+    try {
+      const source = await plotlySource(model, removed);
+      return (Plotly = source && (await runPlotly(source)));
+    } finally {
+      if (!Plotly) delete globalThis.optexplorePlotly; // let the next plot try again
+    }
+  })();
   return globalThis.optexplorePlotly;
 }
 
@@ -56,7 +78,8 @@ function themed(layout, element) {
 function render({ model, el }) {
   const [graph, canvas] = [element("div", { className: "ox-graph" }), element("canvas", {})];
   const send = (event, ...values) => model.send({ event, values });
-  let Plotly;
+  let Plotly, remove;
+  const removed = new Promise((resolve) => (remove = resolve));
   let [figure, frame, clock] = [null, {}, null];
   let [dirty, replot, busy, gone] = [false, true, false, false];
   const view = { frame: () => frame, step: () => clock?.step ?? Infinity };
@@ -124,7 +147,7 @@ function render({ model, el }) {
     if (busy) return;
     busy = true;
     try {
-      Plotly ??= await loadPlotly(model);
+      while (!Plotly && !gone) Plotly = await loadPlotly(model, removed);
       while (dirty && !gone && el.clientWidth > 20 && el.clientHeight > 20) {
         dirty = false;
         await draw();
@@ -160,6 +183,7 @@ function render({ model, el }) {
 
   return () => {
     gone = true;
+    remove();
     clearTimeout(greeting);
     player.pause();
     joinClock(null);
