@@ -71,6 +71,9 @@ def others() -> dict[str, dict[str, Maker]]:
         },
         "muon": {"timm": timm("muon", "Muon")},
         "schedule_free_adamw": {"p-o": po.ScheduleFreeAdamW},
+        "soap": {"p-o": po.SOAP},
+        "prodigy": {"p-o": po.Prodigy},
+        "ademamix": {"p-o": partial(po.AdEMAMix, weight_decouple=True)},
     }
 
 
@@ -104,8 +107,9 @@ def row(name: str, model: str, device: str, compiling: bool) -> str:
     config = config.replace(**{k: v for k, v in usual.items() if k in config.knobs})
     makers = {"ours": config.build, "compiled": partial(config.build, compile=compiling)}
     makers |= {"fused": partial(torch.optim.AdamW, fused=True), **dict(rivals_of(config))}
-    slow = config.name == "muon" and device == "cpu"
-    steppers = {k: stepper(m, MODELS[model], device, 1 if slow else 5) for k, m in makers.items()}
+    slow = config.name in ("muon", "soap") and device == "cpu"
+    repeats = config.get("precondition_frequency") if name == "soap" else 1 if slow else 5
+    steppers = {k: stepper(m, MODELS[model], device, repeats) for k, m in makers.items()}
     times = in_turns(steppers, rounds=3 if slow else 15)
     best = min(list(times)[3:], key=lambda rival: statistics.median(times[rival]))
     over = {k: ratio(times[k], times["fused"]) for k in ("ours", "compiled")}

@@ -84,6 +84,7 @@ def _only(keys: list[Key], what: str) -> Key:
 _PLUMBING = (*NAMING, "init_args", "dict_kwargs", "_partial_", "_convert_", "_recursive_")
 _KERNELS = "params", "foreach", "fused", "capturable", "differentiable"
 _TIMING = "interval", "frequency", "monitor", "extras", "optimizer"
+_THEIRS = "only the project's own code knows what it does"
 _QUANTISED = re.compile(
     r"(?:bitsandbytes|torchao)\.[\w.]*?(?:Paged)?(AdamW|Lion)(8bit|4bit|Fp8|32bit)?"
 )
@@ -115,9 +116,14 @@ def _optimizer(source: Source, key: Key) -> Options:
     return options | {"_target_": Entry(named.key, path if "." in path else f"torch.optim.{path}")}
 
 # %% ../../nbs/configio/classes.ipynb #daab6eb0
-def _scheduler_block(data: Any, optimizer: Key) -> Key | None:
+def _scheduler_block(source: Source, optimizer: Key) -> Key | None:
     """The scheduler that is nearest to the optimizer."""
-    everywhere = [(key, value) for key, value in walk(data) if _is_scheduler(key, value)]
+    everywhere = []
+    for key, value in (pair for pair in walk(source.document.data) if _is_scheduler(*pair)):
+        if "callbacks" in key and not any(_path(inner) for _, inner in walk(value)):
+            source.not_applied(key, _THEIRS)
+        else:
+            everywhere.append((key, value))
     keys = _distinct([pair for pair in everywhere if not str(pair[1]).startswith("${")])
     beside = [key for key in keys if optimizer in (key[:-1], (*key[:-1], *optimizer[-1:]))]
     return _only(beside or keys, "schedulers") if keys else None
@@ -181,17 +187,26 @@ def _clipping(source: Source, key: Key) -> Options:
     return {}
 
 
+def _note_neighbours(source: Source, key: Key, options: Options) -> None:
+    """Say which keys beside the optimizer look as if they would change it."""
+    related = "warmup|sched|param_groups|layer_decay|^(use_)?ema(_|$)"
+    related += "|^(lr|learning_rate)$" * ("lr" not in options)
+    related += "|^weight_decay$" * ("weight_decay" not in options)
+    related += "|grad.*clip|clip.*grad|max_grad_norm" * (not _clipping(source, key))
+    for name in sorted(names(source.document.raw(key[:-1])[1]) if key else ()):
+        read = _SCHEDULER.fullmatch(name) or name.endswith("interval") or name == "clip_grad_norm"
+        if re.search(related, name) and not read:
+            source.not_applied((*key[:-1], name), _THEIRS)
+
+
 def read_classes(document: Document, key: Key) -> tuple[OptimizerConfig, list[str]]:
     """The config for the one optimizer that a file names, with its scheduler, and notes."""
     source, data = Source(document), document.data
     key = _only(optimizer_blocks(data) or unnamed_blocks(data), "optimizers")
     options = _optimizer(source, key) | _clipping(source, key)
-    if scheduler := _scheduler_block(data, key):
+    if scheduler := _scheduler_block(source, key):
         options["schedule"] = Entry(dotted(scheduler), _schedule(source, scheduler))
-    for name in sorted(names(document.raw(key[:-1])[1]) if key else ()):
-        related = re.search("warmup|sched|param_groups|layer_decay", name)
-        if related and not _SCHEDULER.fullmatch(name) and not name.endswith("interval"):
-            source.not_applied((*key[:-1], name), "only the project's own code knows what it does")
+    _note_neighbours(source, key, options)
     if re.search("optim|sched", str(document.raw(("defaults",))[1])):
         source.notes.append(
             "The optimizer or scheduler under defaults is in another file, not read."

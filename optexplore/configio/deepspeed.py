@@ -54,6 +54,7 @@ def _optimizer(source: Source) -> Options:
             "This DeepSpeed file has no optimizer.type, so the script chooses the optimizer. "
             "Load the script's arguments, or pass overrides=['optimizer.type=AdamW']."
         )
+    _refuse_auto(source)
     rule = str(named.value).strip().lower()
     if rule not in _RULES:
         raise OptexploreError(
@@ -108,7 +109,6 @@ def _schedule(source: Source, optimizer: Options) -> Schedule:
 def read_deepspeed(document: Document, key: Key) -> tuple[OptimizerConfig, list[str]]:
     """The config in a DeepSpeed file, and notes on what was renamed or not applied."""
     source = Source(document)
-    _refuse_auto(source)
     options = _optimizer(source)
     if source.entry("scheduler"):
         options["schedule"] = Entry("scheduler", _schedule(source, options))

@@ -27,6 +27,7 @@ _SIGNS = """
     lr_scheduler_type per_device_train_batch_size num_train_epochs model_name_or_path adam_epsilon
     finetuning_type
 """
+_NOT_AXOLOTLS = set(_SIGNS.split()) - {"adam_epsilon"}
 _NOT_APPLIED = {
     "the weights are updated in another way": "use_galore use_apollo use_badam use_adam_mini "
     "use_muon optim_target_modules lisa_n_layers",
@@ -49,7 +50,8 @@ def is_axolotl(block: Any) -> bool:
     if not keys & {"learning_rate", "optimizer"} or keys & {"optim", "lr_scheduler_type"}:
         return False
     named = str(block.get(spelling(block, "optimizer"))).lower()
-    return "base_model" in keys or bool(re.search("adamw_(torch|bnb|8bit)|paged_", named))
+    hinted = re.search("adamw_(torch|bnb|8bit)|paged_", named) and not keys & _NOT_AXOLOTLS
+    return "base_model" in keys or bool(hinted)
 
 
 def is_arguments(block: Any) -> bool:

@@ -89,6 +89,12 @@ def _arguments(data: Any) -> Layout | None:
     return Layout(huggingface.read_arguments, key, rf"{prefix}({options})\.")
 
 
+def _is_mostly_foreign(keys: set[str]) -> bool:
+    """Many programs' files have a `name`. Ours have an optimizer's options beside it."""
+    options = {name for cls in OPTIMIZERS.classes.values() for name in cls.model_fields}
+    return len(keys - options - {"name"}) > max(2, len(keys & options))
+
+
 def find_layout(data: Any) -> Layout:
     """The layout of a parsed file."""
     if not isinstance(data, dict) or not data:
@@ -118,7 +124,8 @@ def find_layout(data: Any) -> Layout:
         return layout
     if classes.unnamed_blocks(data):
         return Layout(classes.read_classes, open_keys=".*(opt|sched|clip)")
-    if keys & {"model", "trainer", "defaults", "optimizer", "optim", "opt", "sched"}:
+    signs = {"model", "trainer", "defaults", "optimizer", "optim", "opt", "sched"}
+    if keys & signs or _is_mostly_foreign(keys):
         raise OptexploreError(
             f"It has no model.optim, nor any other optimizer in a layout that we know. {LAYOUTS}"
         )

@@ -38,8 +38,10 @@ def _footprint(task: Task, trial: Trial, terms: Terms, device: torch.device) -> 
     """About how many bytes a step touches, or why the trial cannot be in a lane."""
     if type(trial.config).rule is None:
         return "the optimizer has no rule"
-    if not trial.config.batchable or any(map(trial.config.extra, EXTRAS)):
-        return "the optimizer works on more than one tensor's own numbers"
+    if not trial.config.batchable:
+        return "the rule sums over the model or takes eigenvectors"
+    if extras := [name for name in EXTRAS if trial.config.extra(name)]:
+        return f"it uses {' and '.join(extras)}"
     if trial.config.plateau:
         return "a plateau schedule reads each trial's loss"
     if task.step_fn:

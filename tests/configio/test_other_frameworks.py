@@ -112,6 +112,28 @@ def test_what_is_not_applied_is_said(load):
     assert load(nested, "training.weight_decay=0.2").weight_decay == 0.2
 
 
+def test_a_trainers_own_keys_outweigh_axolotls_spelling(load):
+    config = load("optimizer: adamw_torch\nper_device_train_batch_size: 4")
+    assert rates(config, 4) == pytest.approx([5e-5 * left for left in (1, 0.75, 0.5, 0.25)])
+
+
+@pytest.mark.parametrize("key", ["lr", "weight_decay", "max_grad_norm", "grad_clip", "ema_decay"])
+def test_a_key_beside_a_class_is_never_passed_over_in_silence(load, key):
+    config = load({"model": {"optimizer": {"_target_": "torch.optim.SGD"}, key: 0.5}})
+    assert config == ox.SGD() and f"model.{key} is not applied" in config.notes[0]
+
+
+def test_a_rate_that_the_block_refers_to_needs_no_note(load):
+    config = load({"optimizer": {"_target_": "torch.optim.SGD", "lr": "${lr}"}, "lr": 0.5})
+    assert (config.lr, config.notes) == (0.5, ())
+
+
+def test_a_callbacks_table_is_not_taken_for_a_scheduler(load):
+    trainer = {"callbacks": [{"_target_": "mine.LossWeights", "schedule": {"2": 0.5}}]}
+    config = load({"optimizer": {"_target_": "torch.optim.SGD"}, "trainer": trainer})
+    assert config == ox.SGD() and "trainer.callbacks.0.schedule is not applied" in config.notes[0]
+
+
 def torchs_rates(make, steps, every):
     opt = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=0.01)
     scheduler, seen = make(opt), []
@@ -244,6 +266,9 @@ UNNAMED = "trainer: {max_epochs: 3}\noptimizer: {lr: 0.2}"
         ("optim: sgd\nlr: 0.1\nnum_train_epochs: 3", "We read: "),
         ("optimizer: {type: SGD, lr: 0.1}", "We read: "),
         ("width: 3", "We read: "),
+        ("name: SSD\ntask: detection\nsummary: fast\nrun: ${HOME}\nlr: 1", "We read: "),
+        ("name: adamm\nlr: 0.1\nwieght_decay: 0", "Did you mean 'adam"),
+        ("zero_optimization: {stage: 3}\ngradient_clipping: auto", "no optimizer.type"),
         ("name: adamw\nlearning_rate: 0.1\nwarmup_ratio: 0.1", "learning_rate"),
         ("optim: {lr: 0.1, momentum: 0.9}", "optim.name is missing"),
         ("optim:\n\tname: adam", "line 2 has a tab"),
