@@ -148,7 +148,7 @@ def _noting(inquiry: Inquiry, what: str) -> Iterator[None]:
     except Exception as error:
         inquiry.notes.append(f"{what}: {type(error).__name__}: {str(error)[:200]}")
 
-
+# %% ../../nbs/diagnosis/diagnose.ipynb #d872f7e2
 def _written_up(inquiry: Inquiry, trials: list[Trial]) -> Diagnosis:
     case, notes = inquiry.case, inquiry.notes
     findings = sorted(

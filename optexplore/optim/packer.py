@@ -135,7 +135,8 @@ class Packer:
                 if params:
                     rest = {**group, "params": params}
                     if self.names == {} and not any(p.grad.is_sparse for p in rest["params"]):
-                        rest["foreach"] = True  # SGD's, which torch does not choose on a CPU
+                        # torch does not choose SGD's on a CPU. With Nesterov, it writes over .grad.
+                        rest["foreach"] = not group["nesterov"]
                     step_backend(restricted(backend, rest, backend.state))
 
     def _helps_torch(self, groups: list[dict[str, Any]]) -> bool:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import BUILT_IN, refuses
-from hypothesis import given, strategies as st
+from hypothesis import example, given, strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import optexplore as ox
@@ -60,6 +60,7 @@ def configs(draw):
 
 
 @given(configs(), st.integers(0, 99))
+@example(ox.SGD(momentum=0.3, nesterov=True), 0)
 def test_any_config_steps_as_its_rule_is_written(config, seed):
     def resting(step, index):
         return random.Random(f"{seed} {step} {index}").random() < 0.15
