@@ -33,14 +33,14 @@ def prodigy(
     d ← max(d, Σ d²⟨g, w₀ − w⟩ / ‖Σ d²g‖₁)
     w ← w − d·lr·m / (√v + d·ε)
     """
-    (beta1, beta2), start, d = h.betas, xp.where(t > 1, start, w + 0), xp.where(t > 1, d, h.d0)
+    (beta1, beta2), start, d = h.betas, xp.where(t > 1, start, w), xp.where(t > 1, d, h.d0)
     beta3, rate = xp.sqrt(beta2) if h.beta3 is None else h.beta3, _rate(h, t, d)
     mean = beta1 * mean + (1 - beta1) * d * g
     square = beta2 * square + (1 - beta2) * d * d * g * g
     r = beta3 * r + d / h.d0 * rate * (g * (start - w)).sum()
     s = beta3 * s + d / h.d0 * (d if h.safeguard_warmup else rate) * g
 
-    all_r, all_s = yield r, (s * xp.sign(s)).sum()
+    all_r, all_s = yield r, abs(s).sum()
 
     bound = h.d_coef * all_r / xp.where(all_s > 0, all_s, 1.0)
     best = xp.maximum(xp.maximum(best, h.d0), bound)
