@@ -903,6 +903,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                                'optexplore/dashboards/schedule_designer/board.py'),
                                                                'optexplore.dashboards.schedule_designer.board._edit': ( 'dashboards/schedule_designer/board.html#_edit',
                                                                                                                         'optexplore/dashboards/schedule_designer/board.py'),
+                                                               'optexplore.dashboards.schedule_designer.board._files': ( 'dashboards/schedule_designer/board.html#_files',
+                                                                                                                         'optexplore/dashboards/schedule_designer/board.py'),
                                                                'optexplore.dashboards.schedule_designer.board._go': ( 'dashboards/schedule_designer/board.html#_go',
                                                                                                                       'optexplore/dashboards/schedule_designer/board.py'),
                                                                'optexplore.dashboards.schedule_designer.board._move_point': ( 'dashboards/schedule_designer/board.html#_move_point',

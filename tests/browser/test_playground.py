@@ -114,7 +114,7 @@ def test_the_playground(tmp_path):
 
 
 def test_the_schedule_designer(tmp_path):
-    (tmp_path / "mine.yaml").write_text("name: lion\nlr: 0.001\nschedule: linear")
+    (tmp_path / "mine.yaml").write_text("name: lion\nlr: 0.5\nschedule: linear")
     with notebook(tmp_path, "import optexplore as ox\nox.ScheduleDesigner()") as lab:
         lab.run_cell(0)
         lab.plot(2).wait_for()
@@ -135,6 +135,7 @@ def test_the_schedule_designer(tmp_path):
         changes(lab, lambda: lab.click("Remove"))
         changes(lab, lambda: lab.page.get_by_label("Log scale").check() or lab.type("Steps", "300"))
         lab.control("File").locator("input").fill("mine.yaml")
+        lab.control("Overrides").locator("input").fill("betas=[0.8, 0.9], lr=0.001")
         assert len(changes(lab, lambda: lab.click("Load"))) == 4
         for label, text in (("Copy as YAML", "name: lion"), ("Copy as code", "ox.Lion(lr=0.001")):
             lab.click(label)

@@ -7,6 +7,7 @@ import torch
 from helpers import BUILT_IN, DATA
 
 import optexplore as ox
+from optexplore.dashboards.widgets.controls import ConfigPanel
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -83,3 +84,21 @@ def test_the_designer_loads_a_nemo_file_and_edits_lists():
     assert designer.config == ox.load_config(DATA / "reference/configs/01_flat.yaml")
     designer.load("missing.yaml")
     assert "missing.yaml" in designer.problem.value and len(designer.configs) == 2
+
+
+def test_the_designer_shows_a_warm_up_that_is_a_share_of_the_run(tmp_path):
+    designer = ox.ScheduleDesigner(["transformers.cosine"])
+    (tmp_path / "args.yaml").write_text(
+        "learning_rate: 1e-4\nlr_scheduler_type: cosine\nwarmup_ratio: 0.2"
+    )
+    designer.load(tmp_path / "args.yaml")
+    assert designer.panel.controls["warmup_ratio"] in designer.panel.children
+    assert "transformers.cosine warmup_ratio=0.2" in designer.code()
+
+
+def test_a_fold_says_how_many_of_its_options_are_set():
+    panel = ConfigPanel(ox.AdamW(), lambda config, name: None)
+    assert panel.children[-1].titles == ("More options",)
+    panel.change("eps", 1e-3)
+    panel.change("cautious", True)
+    assert panel.children[-1].titles == ("More options (2 set)",)

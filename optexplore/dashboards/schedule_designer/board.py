@@ -6,6 +6,7 @@
 __all__ = ['Curve', 'MOST_CURVES', 'MOST_POINTS', 'Plan', 'schedule_names', 'sampled', 'ScheduleDesigner']
 
 # %% ../../../nbs/dashboards/schedule_designer/board.ipynb #8c8d2f61
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any
@@ -150,10 +151,10 @@ class ScheduleDesigner(Dashboard):
                 others = self.configs[: self.chosen] + self.configs[self.chosen + 1 :]
                 _go(self, others, self.plan.replace(steps=steps), loans=loans)
 
-    def load(self, path: PathLike) -> None:
+    def load(self, path: PathLike, overrides: Sequence[str] = ()) -> None:
         """Overlay the config in a YAML or JSON file: any that `ox.load_config` reads."""
         with self.problem.catching():
-            _overlay(self, load_config(path))
+            _overlay(self, load_config(path, overrides))
 
     def save(self, path: PathLike) -> None:
         """Write the chosen config as YAML, or as JSON if the name says so."""
@@ -280,6 +281,29 @@ def _as_config(given: Any, plan: Plan) -> OptimizerConfig:
     return registry.optimizer("adamw", lr=plan.lr, schedule=schedule)
 
 # %% ../../../nbs/dashboards/schedule_designer/board.ipynb #a0722e78
+def _files(board: ScheduleDesigner) -> parts.Widget:
+    name = board.file_name = widgets.Text(
+        description="File", placeholder="config.yaml", tooltip="To load or to save"
+    )
+    typed = board.overrides = widgets.Text(
+        description="Overrides",
+        placeholder="optimizer.params.lr=3e-4 gradient_clipping=1",
+        tooltip="Values to use in place of the file's, when it is loaded",
+    )
+
+    def path() -> str:
+        return name.value.strip() or "config.yaml"
+
+    def overlay() -> None:
+        overrides = re.split(r"[\s,;]+(?=[\w.+\[\]]+=)", typed.value.strip())
+        board.load(path(), list(filter(None, overrides)))
+
+    load = button("Load", "Overlay this file", overlay)
+    save = board.save_button("Save", "Save the chosen config", path, board.save)
+    first = parts.row(parts.styled(name, "ox-grow"), load, save, board.log_scale)
+    return parts.column(first, parts.row(parts.styled(typed, "ox-grow")))
+
+
 def _assemble(board: ScheduleDesigner) -> None:
     def acting(action: Callable[[Any], object]) -> Callable[[Any], None]:
         def act(value: object) -> None:
@@ -314,18 +338,6 @@ def _assemble(board: ScheduleDesigner) -> None:
     board.plan_panel = ConfigPanel(board.plan, replan, more="Epochs and noise")
     log = widgets.Checkbox(False, description="Log scale", indent=False)
     board.log_scale = parts.on_edit(log, lambda _: board.show(board.configs))
-    board.file_name = widgets.Text(
-        description="File", placeholder="config.yaml", tooltip="To load or to save"
-    )
-    load = button(
-        "Load", "Overlay this file", lambda: board.load(board.file_name.value or "config.yaml")
-    )
-    save = board.save_button(
-        "Save",
-        "Save the chosen config",
-        lambda: board.file_name.value.strip() or "config.yaml",
-        board.save,
-    )
     as_yaml = button(
         "Copy as YAML",
         "This config as a file",
@@ -343,8 +355,7 @@ def _assemble(board: ScheduleDesigner) -> None:
         board.part_menu,
     ]
     side += [board.kind_menu, board.panel, board.then_menu, board.plan_panel]
-    files = parts.row(parts.styled(board.file_name, "ox-grow"), load, save, board.log_scale)
-    board.arrange([send, board.stats, ending], [pictures, board.note, files], side)
+    board.arrange([send, board.stats, ending], [pictures, board.note, _files(board)], side)
 
 # %% ../../../nbs/dashboards/schedule_designer/board.ipynb #aab00552
 def _draw(board: ScheduleDesigner, curves: list[tuple[Floats, Floats]]) -> None:

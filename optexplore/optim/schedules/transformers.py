@@ -21,11 +21,11 @@ from .formulas import Borrowed, Moment, borrow
 class Warmed(Borrowed):
     """A warm-up from zero, then a formula's share of the rate."""
 
+    warmup_ratio: Annotated[
+        Share | None, Knob("Warm-up, as a share of the run, in place of steps", 0, 0.5)
+    ] = None
     num_warmup_steps: Annotated[Count, Knob("Warm-up, in steps", 0, 1000)] = 0
     num_training_steps: Annotated[Length | None, Knob("Length of the run", 1, 10000)] = None
-    warmup_ratio: Annotated[
-        Share | None, Knob("Warm-up, as a share of the run, in place of steps", 0, 0.5, rare=True)
-    ] = None
     warmup_rule: Annotated[
         Literal["transformers", "axolotl"], Knob("Whose way of rounding that share", rare=True)
     ] = "transformers"
