@@ -19,6 +19,12 @@ from ...aliases import Floats
 from ...configio.config_files import config_text, load_config, save_config
 from ..live_training.board import Below, Trains
 from . import editing
+from optexplore.dashboards.schedule_designer.pictures import (
+    Curves,
+    draw_effect,
+    draw_rates,
+    looks_of,
+)
 from ..widgets import parts
 from ..widgets.cells import belongs_to_this_cell
 from ..widgets.controls import ConfigPanel
@@ -35,9 +41,7 @@ from ...optim.knobs import Knob, Length, NonNegative, Positive
 from ...optim.peaks import rate_title
 from ...optim.schedules.base import Clock, Schedule, ScheduleLike
 from ...optim.schedules.cycles import Piecewise
-from ...plots.curves import smooth
-from ...plots.races import loss_curves
-from ...plots.style import DASHES, PALETTE, Spec, axis, heading, layout
+from ...plots.style import Spec
 from ...problems import task_catalog
 from ...problems.task import Task
 from ...storage import PathLike
@@ -285,7 +289,7 @@ def _files(board: ScheduleDesigner) -> parts.Widget:
     name = board.file_name = widgets.Text(
         description="File", placeholder="config.yaml", tooltip="To load or to save"
     )
-    typed = board.overrides = widgets.Text(
+    typed = widgets.Text(
         description="Overrides",
         placeholder="optimizer.params.lr=3e-4 gradient_clipping=1",
         tooltip="Values to use in place of the file's, when it is loaded",
@@ -358,57 +362,17 @@ def _assemble(board: ScheduleDesigner) -> None:
     board.arrange([send, board.stats, ending], [pictures, board.note, _files(board)], side)
 
 # %% ../../../nbs/dashboards/schedule_designer/board.ipynb #aab00552
-def _draw(board: ScheduleDesigner, curves: list[tuple[Floats, Floats]]) -> None:
-    labels = _names(board.configs)
-    looks: list[Spec] = []
-    for index, label in enumerate(labels):
-        line = {
-            "color": PALETTE[index],
-            "width": 3 if index == board.chosen else 1.8,
-            "dash": DASHES[index // 6],
-        }
-        looks.append({"name": label, "line": line})
+def _draw(board: ScheduleDesigner, curves: Curves) -> None:
+    looks, plan, lr = looks_of(_names(board.configs), board.chosen), board.plan, board.config.lr
     shape, first, length = _stretch(board)
-    lr = board.config.lr
     points = editing.handles(shape, lr, first, length) if isinstance(shape, Piecewise) else []
-    # While there are points to drag, the axis holds still under the pointer.
-    top = (lr or 0) if points else 0
-    top = float(max(top, *(rates.max() for _, rates in curves))) or 1.0
-    log = {"type": "log", "range": [np.log10(top) - 4, np.log10(top) + 0.2]}
-    scale = log if board.log_scale.value else {"range": [0, 1.08 * top]}
-    yaxis, title = axis(tickformat=".3~g", **scale), [heading("Learning rate")]
-    axes = layout(xaxis=axis("step", range=[0, board.plan.steps]), yaxis=yaxis, annotations=title)
-    board.rates.show([], axes, view=repr(axes))
-    lines = [
-        {"x": x, "step": x, "y": y.clip(1e-9 * top * board.log_scale.value), **look}
-        for (x, y), look in zip(curves, looks, strict=True)
-    ]
-    board.rates.draw(paths=lines, handles=points, named=True)
-
-    _draw_effect(board, curves, looks)
+    draw_rates(board.rates, curves, looks, plan.steps, board.log_scale.value, points, lr)
+    draw_effect(board.map, board.losses, curves, looks, plan.steps, plan.noise)
     _show_controls(board, curves, looks, shape)
-
-
-def _draw_effect(
-    board: ScheduleDesigner, curves: list[tuple[Floats, Floats]], looks: list[Spec]
-) -> None:
-    even = np.linspace(0, board.plan.steps - 1, min(1000, board.plan.steps))
-    race = editing.effect([np.interp(even, x, y) for x, y in curves], board.plan.noise)
-    paths = [
-        {"x": path[:, 0], "y": path[:, 1], "loss": smooth(loss, 25), "name": look["name"]}
-        | {"line": look["line"] | {"width": 1.3}}
-        for path, loss, look in zip(race.paths, race.losses, looks, strict=True)
-    ]
-    if not board.map.figure["data"]:
-        board.map.show(*race.surface.backdrop())
-    board.map.draw(paths=paths, starts=[race.surface.start], map=True)
-    losses, loss_axes = loss_curves(paths, 0)
-    board.losses.show([], loss_axes, view=repr(loss_axes))
-    board.losses.draw(paths=losses)
 
 # %% ../../../nbs/dashboards/schedule_designer/board.ipynb #8785fb0a
 def _show_controls(
-    board: ScheduleDesigner, curves: list[tuple[Floats, Floats]], looks: list[Spec], shape: Schedule
+    board: ScheduleDesigner, curves: Curves, looks: list[Spec], shape: Schedule
 ) -> None:
     remarks = [f"starts at {rates[0]:.2g}" for _, rates in curves]
     rows = [(look["name"], look["line"], r) for look, r in zip(looks, remarks, strict=True)]

@@ -128,7 +128,6 @@ class ConfigPanel(widgets.VBox):
         self.on_change, self.live_only, self.lists = on_change, live_only, lists
         self.config: Any = None
         self.controls: dict[str, Control] = {}
-        self._folds: list[parts.Widget] = []
         self.show(config)
 
     def show(self, config: Any, keep_messages: bool = False) -> None:
@@ -138,13 +137,12 @@ class ConfigPanel(widgets.VBox):
             self.controls = {knob.name: self._control(config, knob) for knob in knobs}
             usual = [control for control in self.controls.values() if not control.knob.rare]
             rare = [control for control in self.controls.values() if control.knob.rare]
-            self._folds = [parts.fold(self.more, *rare)] if rare else []
-            parts.replace_children(self, usual + self._folds)
-        # A closed fold must not hide that an optimizer's or a schedule's option is in force.
-        changed = config.changed() if config.name else {}
-        count = sum(knob.rare and knob.field in changed for knob in knobs)
-        for fold in self._folds:
-            fold.titles = (f"{self.more} ({count} set)" if count else self.more,)
+            folded = [parts.fold(self.more, *rare)] if rare else []
+            parts.replace_children(self, usual + folded)
+        if config.name and any(knob.rare for knob in knobs):
+            changed = config.changed()
+            count = sum(knob.rare and knob.field in changed for knob in knobs)
+            self.children[-1].titles = (f"{self.more} ({count} set)" if count else self.more,)
         self.config = config
         for name, control in self.controls.items():
             control.show(config.get(name))
