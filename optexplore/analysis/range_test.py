@@ -92,22 +92,17 @@ class Tester:
     resting: set[str]
     edits: list[dict[str, Any]]  # a run's live changes, which carry over
     least: float  # the share of the loss that a fall must be, to count
+    run: Trainer | None  # that the model is from
 
     def curve(self, rates: Floats, seed: int, every: int = 1) -> Floats:
         """The sample's loss after every so many steps. It is NaN from where it blows up."""
-        probe, setup = self.probe, replace(self.setup, seed=seed)
-        model = probe.frozen.copy(self.model)
-        trainer = Trainer(probe.task, model, setup, probe.device, self.resting)
-        trainer.frozen = probe.frozen
-        trainer.use(self.config, 0)
-        for edit in self.edits:
-            trainer.opt.set(edit["group"], **edit["changes"])
+        probe, trainer = self.probe, self._trainer(seed)
         losses = np.full(len(rates) // every, np.nan)
 
         def take(step: int) -> Numbers:
             tick()
             if not step or rates[step] != rates[step - 1]:
-                trainer.opt.set(lr=float(rates[step]))
+                trainer.set(None, {"lr": float(rates[step])})
             with uncompiled():
                 return trainer.step(step)
 
@@ -126,6 +121,24 @@ class Tester:
             if not has_exploded(trainer):
                 raise
         return losses
+
+    def _trainer(self, seed: int) -> Trainer:
+        probe, run = self.probe, self.run
+        if run and (own := run.for_range_test(seed)):
+            if self.config != _steady(run.opt.config):
+                own.use(self.config, 0)
+            return own
+        model, setup = probe.frozen.copy(self.model), replace(self.setup, seed=seed)
+        trainer = Trainer(probe.task, model, setup, probe.device, self.resting)
+        trainer.frozen = probe.frozen
+        trainer.use(self.config, 0)
+        for edit in self.edits:
+            trainer.opt.set(edit["group"], **edit["changes"])
+        return trainer
+
+
+def _steady(config: OptimizerConfig) -> OptimizerConfig:
+    return config.replace(schedule=None, schedules={}, lr=config.lr or 1.0)
 
 # %% ../../nbs/analysis/range_test.ipynb #ce062e95
 @dataclass(frozen=True, eq=False)
@@ -276,12 +289,17 @@ def lr_find(
         raise OptexploreError(f"{ends} should be rising rates, above 0 and below 1e30.", "lowest")
     rates = np.geomspace(lowest, highest, length)
     probe = Probe(source, whole("samples", size, 1), device=device)
+    reason = ""
     if "lr" not in config.hyperparameters() or not config.knobs["lr"].live:
         reason = f"{type(config).__name__} has no rate that can change during a run."
+    elif trainer and not trainer.knows_rate and config == trainer.opt.config:
+        reason = "The script's rate is hidden in its own arithmetic. Give an optimizer to test."
+    if reason:
         return RangeTest(None, None, reason, rates, np.full((1, len(rates)), np.nan), {})
-    config = config.replace(schedule=None, schedules={}, lr=config.lr or 1.0)
     resting = trainer.resting if trainer else resting_layers(model, task.layer_modes)
-    tester = Tester(probe, model, config, setup, resting, edits, least=0.02 if slow else 0.1)
+    tester = Tester(
+        probe, model, _steady(config), setup, resting, edits, 0.02 if slow else 0.1, trainer
+    )
     with counting("Finding a learning rate", "steps", progress):
         losses = np.array([tester.curve(rates, seed) for seed in range(count)])
         found = _suggest(tester, rates, losses)

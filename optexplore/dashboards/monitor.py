@@ -30,10 +30,11 @@ from ..optim.steering import check_changes
 from ..plots.curves import curve, stacked
 from ..plots.style import Spec, line_styles
 from ..plots.training import layer_traces
-from ..recording.folders import STEERING
+from ..recording.index import in_words
+from ..recording.optimizers import config_of
 from ..recording.recording import Recording, load_recording
-from ..recording.replay import config_of, in_words
 from ..storage import PathLike, as_path
+from ..store.folder import STEERING
 from ..worker.hosts.reporting import LAYER_VIEWS
 
 MOST = 12
@@ -51,7 +52,7 @@ class Tail:
 
     def look(self) -> bool:
         """Read it again if it has changed, and say whether it had."""
-        inner = ("rank-*/take-*/*.bin", "rank-*/take-*/*.jsonl", "*.*", "checkpoint-*/*.json")
+        inner = ("rank-*/*/*.bin", "rank-*/*/*.jsonl", "*.*", "checkpoint-*/*.json")
         files = [self.path, *(file for pattern in inner for file in self.path.glob(pattern))]
         sizes = [(file, file.stat().st_size) for file in files if file.exists()]
         seen = sizes, self.past and self.past.status
@@ -80,7 +81,7 @@ class Tail:
     def config(self) -> OptimizerConfig:
         """The script's hyperparameters, with the changes that it has made or been asked for."""
         assert self.past is not None
-        options = self.past.start["optimizer"]
+        options = self.past.start.get("optimizer", {})
         try:
             config = config_of(options)
         except OptexploreError:  # a class that is not imported here: the rate and clipping remain
@@ -106,8 +107,8 @@ class Tail:
 
 
 def _answers(past: Recording | None) -> list[dict[str, Any]]:
-    """What the present take has done with each request."""
-    events = next(iter(past.takes.values()))[-1].events if past and past.takes else []
+    """What the script has done, since it last started, with each request."""
+    events = past.line[-1].branch.events if past and past.line else []
     return [event for event in events if event["kind"] in ("edit", "refusal")]
 
 # %% ../../nbs/dashboards/monitor.ipynb #6c8a1038
@@ -162,9 +163,11 @@ class Monitor(Following):
     def code(self) -> str:
         """The calls that open and draw the chosen recording."""
         past, path = self.tails[self.active].past, str(self.tails[self.active].path)
-        told = "model" if past and past.start.get("framework") else "model, loss_fn, clip_norm=..."
-        replay = f"# To rewind and fork it: run = past.replay({told})\n" * bool(
-            past and past.replayable
+        told = "" if past and past.index.has_calls else "model, loss_fn"
+        replay = (
+            f"# To rewind and fork it: run = past.replay({told})\n"
+            if past and past.replayable
+            else ""
         )
         return (
             f"import optexplore as ox\n\npast = ox.load_recording({path!r})\n{replay}past.plot()\n"

@@ -19,8 +19,9 @@ from .widgets.parts import Note
 from ..optim.code import to_code
 from ..optim.config import Config
 from ..optim.peaks import rate_title
+from ..optim.wrappers import innermost
 from ..plots.style import colour
-from ..runs.metering import Meter, innermost
+from ..runs.metering import Meter
 
 BUSY_NOTE = (
     "Sliders cannot reach a running cell here. That takes ipykernel 7 and JupyterLab. In its "

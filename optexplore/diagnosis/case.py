@@ -28,6 +28,7 @@ from optexplore.diagnosis.symptoms import (
 )
 from ..plots.ticks import rough
 from ..problems.randomness import CPU, borrowed
+from ..recording.inputs import PlainSteps
 from ..recording.recording import Recording
 from ..recording.source import RecordedSteps
 from ..runs import troubles
@@ -82,8 +83,8 @@ class Record:
         if isinstance(past := self.subject, Run):
             source = past.timeline.trainer.source
             return source if isinstance(source, RecordedSteps) else None
-        spans = past.replayable
-        return RecordedSteps(past.shelf, spans, past.start["world"], CPU) if spans else None
+        spans, plain = past.replayable, PlainSteps(past.index, drawn=False)
+        return RecordedSteps(plain, spans, past.index.world, CPU) if spans else None
 
     def batches(self, step: int) -> StepBatches:
         """A step's batches, or none if they cannot be had."""
@@ -178,7 +179,7 @@ class Case(Record):
     def control(self, at: int, stop: int) -> Curve:
         """The unchanged run from `at`. An exact one need not be trained again to know that."""
         assert self.lab is not None
-        if self.lab.run.exact and self.lab.run.device.type == "cpu":
+        if self.lab.run.exact and not self.lab.run.tolerance:
             return self.curve.between(at, stop)
         if at not in self._controls:
             self._controls[at] = Trial("no change", self.lab.at(at).fork(), at)

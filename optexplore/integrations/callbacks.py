@@ -11,7 +11,10 @@ import importlib
 import sys
 from typing import Any, ClassVar, Self
 
+from torch import nn
+
 from ..errors import OptexploreError
+from ..optim.wrappers import bare
 from ..recording.recorder import Options, Recorder
 from ..storage import PathLike, as_path
 
@@ -39,7 +42,7 @@ class RecordingCallback:
         self,
         folder: PathLike,
         *,
-        budget_gb: float = 2,
+        budget_gb: float | None = None,
         batches: bool = True,
         steer: bool = False,
         every: int = 50,
@@ -51,8 +54,13 @@ class RecordingCallback:
         """For a framework that sends its callbacks to other processes."""
         return functools.partial(vars(type(self))["_plain"], **vars(self.options)), (self.folder,)
 
+    def open(self, model: nn.Module, **about: Any) -> None:
+        """Begin the recording. The framework does this when its training begins."""
+        self.close()
+        self.recorder = Recorder(self.folder.absolute(), self.options, bare(model), **about)
+
     def close(self, error: BaseException | None = None) -> None:
         """End the recording. The framework does this when its training ends."""
         recorder, self.recorder = self.recorder, None
         if recorder:
-            recorder.__exit__(type(error) if error else None, error, None)
+            recorder.close(error)

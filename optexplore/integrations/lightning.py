@@ -6,90 +6,35 @@
 __all__ = ['LightningRecorder']
 
 # %% ../../nbs/integrations/lightning.ipynb #11808d4e
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import torch
-
 from .callbacks import RecordingCallback
-from ..recording.recorder import start
-
-_AUTOCAST = {"bf16-mixed": "bf16", "16-mixed": "fp16"}
 
 # %% ../../nbs/integrations/lightning.ipynb #7e0dde2e
-def _about(trainer: Any, module: Any) -> dict[str, Any]:
-    strategy = type(trainer.strategy).__name__
-    by_value = trainer.gradient_clip_algorithm == "value"
-    about = {
-        "framework": "Lightning",
-        "clip_value" if by_value else "clip_norm": trainer.gradient_clip_val or None,
-        "accumulate": trainer.accumulate_grad_batches,
-        "precision": _AUTOCAST.get(trainer.precision, "fp32"),
-        "sharded": next((name for name in ("FSDP", "DeepSpeed") if name in strategy), ""),
-    }
-    if not module.automatic_optimization:
-        about["needs"] = "This module steps its optimizers itself, so a replay needs step_fn."
-    return about
-
-
 class LightningRecorder(RecordingCallback):
     """Records a Lightning training: `Trainer(callbacks=[ox.LightningRecorder("runs/first")])`.
 
-    It takes the options of `ox.record`. With several optimizers, it follows the first.
+    It takes the options of `ox.record`.
     """
 
     _bases: ClassVar = {"lightning.pytorch": "Callback", "pytorch_lightning": "Callback"}
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        """Begin a take."""
-        self.close()
-        self._seen: dict[str, object] = dict(trainer.callback_metrics)
-        if trainer.optimizers:
-            about = _about(trainer, module)
-            self.recorder = start(module, trainer.optimizers[0], self.folder, self.options, **about)
+        """Begin to record."""
+        needs = "This module steps its optimizers itself, so code of your own needs step_fn."
+        self.open(module, framework="Lightning", needs=not module.automatic_optimization and needs)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
-        """Keep the batch."""
+        """Note the batch."""
         if self.recorder:
             context = {"global_step": trainer.global_step, "current_epoch": trainer.current_epoch}
             context |= {"batch_idx": batch_idx, "max_epochs": trainer.max_epochs}
-            self.recorder.draw(batch, divisor=trainer.accumulate_grad_batches, context=context)
-
-    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        """Measure the gradient before Lightning clips it."""
-        if self.recorder and trainer.gradient_clip_val:
-            self.recorder.measure()
-
-    def on_train_batch_end(
-        self, trainer: Any, module: Any, outputs: Any, *_: object, **__: object
-    ) -> None:
-        """Note the loss, which Lightning has divided, and what the module has logged."""
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if self.recorder and torch.is_tensor(loss):
-            self.recorder.log(loss=loss * trainer.accumulate_grad_batches)
-        self._note(trainer)
-
-    def on_validation_end(self, trainer: Any, module: Any) -> None:
-        """Note the validation's numbers."""
-        self._note(trainer)
-
-    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        """Note the numbers of the epoch before."""
-        self._note(trainer)
+            self.recorder.draw(batch, context=context)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        """End the take."""
-        self._note(trainer)
+        """Close the recording."""
         self.close()
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        """End the take, and say how."""
+        """Close the recording, and say how it ended."""
         self.close(exception)
-
-    def _note(self, trainer: Any) -> None:
-        """Lightning keeps each metric's last value, so only a new object is news."""
-        if self.recorder:
-            metrics = dict(trainer.callback_metrics)
-            news = {k: value for k, value in metrics.items() if value is not self._seen.get(k)}
-            self._seen = metrics
-            self.recorder.log(**{"logged_loss" if k == "loss" else k: v for k, v in news.items()})

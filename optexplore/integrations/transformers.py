@@ -6,81 +6,11 @@
 __all__ = ['TrainerRecorder']
 
 # %% ../../nbs/integrations/transformers.ipynb #dd1c2f24
-from contextlib import ExitStack
 from typing import Any, ClassVar
-from unittest.mock import patch
 
-import torch
-
-from ..errors import OptexploreError
 from .callbacks import RecordingCallback
-from ..recording.frameworks import COUNT
-from ..recording.recorder import Recorder, start
-from ..recording.witness import caller_of_kind
 
 # %% ../../nbs/integrations/transformers.ipynb #25bcdeac
-def _about(trainer: Any) -> dict[str, Any]:
-    from transformers import Trainer
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
-
-    args, mixed = trainer.args, trainer.accelerator.mixed_precision
-    kinds = {type(module).__name__ for module in trainer.model.modules()}
-    about = {
-        "framework": "Trainer",
-        "clip_norm": args.max_grad_norm if args.max_grad_norm and args.max_grad_norm > 0 else None,
-        "accumulate": args.gradient_accumulation_steps,
-        "precision": mixed if mixed in ("bf16", "fp16") else "fp32",
-        "sharded": "DeepSpeed"
-        if trainer.is_deepspeed_enabled
-        else "FSDP" * trainer.is_fsdp_enabled,
-        "loss": {
-            "takes_count": bool(trainer.model_accepts_loss_kwargs),
-            "smoothing": args.label_smoothing_factor,
-            "shifts": not kinds.isdisjoint(CAUSAL.values()),
-        },
-    }
-    if trainer.compute_loss_func or type(trainer).compute_loss is not Trainer.compute_loss:
-        about["needs"] = "This Trainer had a loss of its own. Pass that as loss_fn(model, batch)."
-    return about
-
-
-def _divisor(trainer: Any, count: object) -> tuple[float, float]:
-    """What the `Trainer` divides a batch's loss by, and what it has multiplied it by already."""
-    counted = trainer.model_accepts_loss_kwargs and count is not None
-    scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
-    scaled = (counted or trainer.compute_loss_func is not None) if scaled is None else scaled
-    shared = trainer.args.average_tokens_across_devices and count is not None
-    counts = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func
-    world = trainer.accelerator.num_processes if shared and counts else 1
-    return (1 if scaled else trainer.current_gradient_accumulation_steps), world
-
-
-def _listen(trainer: Any, recorder: Recorder, undo: ExitStack) -> None:
-    compute_loss, clip = trainer.compute_loss, trainer.accelerator.clip_grad_norm_
-
-    def computing(model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
-        if not (model.training and torch.is_grad_enabled()):
-            return compute_loss(model, inputs, *rest, **options)
-        count, divisor = options.get(COUNT), 1.0
-        with recorder.guard:
-            divisor, world = _divisor(trainer, count)
-            batch = {**inputs, **({} if count is None else {COUNT: count})}
-            recorder.draw(batch, divisor=divisor / world)
-        result = compute_loss(model, inputs, *rest, **options)
-        with recorder.guard:
-            loss = (result[0] if isinstance(result, tuple) else result).detach().mean()
-            recorder.log(loss=loss * (trainer.current_gradient_accumulation_steps / divisor))
-        return result
-
-    def clipping(*arguments: Any, **options: Any) -> Any:
-        norm = clip(*arguments, **options)
-        recorder.log(grad_norm=getattr(norm, "full_tensor", lambda: norm)())
-        return norm
-
-    undo.enter_context(patch.object(trainer, "compute_loss", computing))
-    undo.enter_context(patch.object(trainer.accelerator, "clip_grad_norm_", clipping))
-
-# %% ../../nbs/integrations/transformers.ipynb #4c0c7f5f
 class TrainerRecorder(RecordingCallback):
     """Records a Hugging Face `Trainer`: `Trainer(..., callbacks=[ox.TrainerRecorder("runs/a")])`.
 
@@ -88,31 +18,17 @@ class TrainerRecorder(RecordingCallback):
     """
 
     _bases: ClassVar = {"transformers": "TrainerCallback"}
-    _undo: ExitStack | None = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        """Begin a take."""
-        self.close()
-        if (trainer := caller_of_kind("Trainer")) is None:
-            raise OptexploreError("TrainerRecorder works only as a callback of a Trainer.")
-        about, self._undo = _about(trainer), ExitStack()
-        self.recorder = start(trainer.model, trainer.optimizer, self.folder, self.options, **about)
-        _listen(trainer, self.recorder, self._undo)
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        """Begin to record."""
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        """Note what the `Trainer` logs. Its loss is a mean over several steps, so is kept apart."""
-        if self.recorder and logs:
-            numbers = {k: v for k, v in logs.items() if k != "grad_norm" and not isinstance(v, str)}
-            self.recorder.log(
-                **{"logged_loss" if k == "loss" else k: v for k, v in numbers.items()}
-            )
+        kinds = {type(module).__name__ for module in model.modules()}
+        shifts = not kinds.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+        loss = {"takes_count": True, "smoothing": args.label_smoothing_factor, "shifts": shifts}
+        precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
+        self.open(model, framework="Trainer", precision=precision, loss=loss)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """End the take."""
+        """Close the recording."""
         self.close()
-
-    def close(self, error: BaseException | None = None) -> None:
-        """End the recording, and leave the trainer as it was."""
-        if self._undo:
-            self._undo.close()
-        super().close(error)

@@ -18,8 +18,8 @@ from ..errors import OptexploreError
 from .config import read_knob
 from .core import Core
 from .resuming import is_from_another, warn_of_changes
-from .roster import unwrapped
 from .steering import position_of, put_rate, rate_in, take_position
+from .wrappers import unwrapped
 
 VERSION = 3
 

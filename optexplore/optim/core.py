@@ -63,14 +63,21 @@ class Core(torch.optim.Optimizer, Generic[OptionsT]):
         total_steps: int | None = None,
         steps_per_epoch: int | None = None,
     ) -> None:
-        self.config = config
-        self.roster = Roster(config, params)
-        self.steering = Steering(config, Clock(total_steps, steps_per_epoch))
-        groups = self.roster.initial_groups(params)
-        self.steering.dials = [enrol(self.steering, group) for group in groups]
-        self.backend = make_backend(config, groups)
-        self.steering.write(self.param_groups)
+        roster = Roster(config, params)
+        steering = Steering(config, Clock(total_steps, steps_per_epoch))
+        groups = roster.initial_groups(params)
+        steering.dials = [enrol(steering, group) for group in groups]
+        self.hold(make_backend(config, groups), roster, steering)
+        steering.write(self.param_groups)
         self.configured = _configured(self)
+        self.packer = None if self._foreign else Packer(config)
+        if self._foreign and hasattr(self.backend, "train"):
+            self.backend.train()
+
+    def hold(self, backend: torch.optim.Optimizer, roster: Roster, steering: Steering) -> None:
+        """Become the face of a backend, whether it was built for us or has been found."""
+        self.config: OptionsT = roster.config  # type: ignore[assignment]
+        self.backend, self.roster, self.steering = backend, roster, steering
         # Lightning calls our methods on a proxy, where rebinding this would not reach us.
         self.set_aside: dict[torch.Tensor, torch.Tensor] = {}
         self.averages: dict[torch.Tensor, torch.Tensor] = {}  # under `ema_decay`
@@ -78,11 +85,8 @@ class Core(torch.optim.Optimizer, Generic[OptionsT]):
         self.grad_norm: torch.Tensor | None = None  # before clipping, if clipped or measured
         self.last_loss: Any = None  # if the last step had it, from a closure or `backward_step`
         self._next_loss: Any = None
-        self._foreign = type(config).rule is None
-        self.packer = None if self._foreign else Packer(config)
+        self._foreign = type(self.config).rule is None
         self.__setstate__({})
-        if self._foreign and hasattr(self.backend, "train"):
-            self.backend.train()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         follow_module(self)

@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..unrecorded import unrecorded
+
 CPU = torch.device("cpu")
 
 # %% ../../nbs/problems/randomness.ipynb #c8349351
@@ -67,11 +69,12 @@ def device_has_drawn(since: torch.Tensor | None, device: torch.device) -> bool:
 
 @contextmanager
 def borrowed(seed: int, device: torch.device = CPU) -> Iterator[None]:
-    """Run a block under `seed`, and then restore every generator."""
+    """Run a block of our own under `seed`, and then restore every generator."""
     host, accelerator = host_state(), device_state(device)
     try:
         reseed(seed, device)
-        yield
+        with unrecorded():
+            yield
     finally:
         set_host_state(host)
         if accelerator is not None:

@@ -18,7 +18,7 @@ from ..problems.batches import batch_size_of, refilled, tensors_in
 from ..problems.data import Source
 from ..problems.examples import columns_of, marks_of, rows_of
 from ..problems.randomness import CPU, borrowed
-from .frames import Drawn
+from .plain import Drawn
 from ..runs.stepping.course import Example
 
 MOST_LOOKED_UP, POOL_BYTES = 200_000, 256 << 20

@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..optim.wrappers import kinds_of
+
 _context: ContextVar[Mapping[str, Any] | None] = ContextVar("context", default=None)
 
 # %% ../../nbs/recording/frameworks.ipynb #03640b85
@@ -74,8 +76,12 @@ class TrainerLoss:
             return LabelSmoother(self.smoothing)((logits,), labels, self.shifts, **counted)
 
 
-def loss_of(start: Mapping[str, Any]) -> Callable[[Any, Any], Any] | None:
-    """The loss function of a take that a callback recorded."""
-    if start.get("framework") == "Lightning":
+def loss_of(
+    start: Mapping[str, Any], model: nn.Module, batch: object
+) -> Callable[[Any, Any], Any] | None:
+    """The loss function of a framework's training, if it was one's."""
+    if start.get("framework") == "Lightning" or "LightningModule" in kinds_of(model):
         return lightning_loss
-    return TrainerLoss(**start["loss"]) if start.get("loss") else None
+    if start.get("loss"):
+        return TrainerLoss(**start["loss"])
+    return TrainerLoss(takes_count=True) if isinstance(batch, Mapping) else None

@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 
 from ..errors import OptexploreError
-from .curves import Curves, averaged, standard
-from ..runs.files.record import blaming
+from .curves import Curves, averaged
+from ..storage import blaming
 
 Rows = Iterable[tuple[str, int, float]]
 KINDS = (
@@ -83,7 +83,7 @@ def _gathered(rows: Rows) -> Curves:
         theirs = [name for each in patterns for name in found if re.fullmatch(each, name, re.I)]
         if theirs:
             curves.setdefault(ours, curves[theirs[0]])
-    return standard(curves)
+    return curves
 
 
 def log_in(folder: Path) -> Path | None:

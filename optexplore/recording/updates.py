@@ -17,9 +17,10 @@ from ..aliases import Batch, Scalar, Scores
 from ..optim.clipping import gradients
 from ..problems.scoring import Means
 from ..problems.task import score
-from .frames import Drawn
 from .frameworks import within
+from .plain import Drawn
 from .source import Dealt, RecordedSteps
+from ..runs.history import Survived
 from ..runs.stepping import task_checks
 from ..runs.stepping.model_state import buffers_kept
 from ..runs.stepping.trainer import Trainer
@@ -32,13 +33,14 @@ class Habits(NamedTuple):
     accumulate: int | None  # what it divides each loss by, if not by their number
     usual: int  # batches in a step
     ahead: bool
+    clips_twice: bool  # whether a recorded limit is a monitor's, on top of the script's
 
 
 def _backpropagate(
     trainer: Trainer, habits: Habits, batches: list[Batch], scale: Scalar | None
 ) -> Scores:
     """One process's share of a step."""
-    dealt = batches.drawn if isinstance(batches, Dealt) else [Drawn(None, {}, ()) for _ in batches]
+    dealt = batches.drawn if isinstance(batches, Dealt) else [Drawn(None, {}, {}) for _ in batches]
     fates = ["used" if habits.ahead else each.fate for each in dealt]
     count, parts = fates.count("used"), Means()
     total: Scalar = 0.0
@@ -104,15 +106,16 @@ def update(
                 found.append(_backpropagate(trainer, habits, again, record.scale))
         return found[-1]["loss"]
 
-    if record.scale is None:
+    if record.scale is None and not record.skipped:
         trainer.opt.step(closure)
         return found[0]
     closure()
     grads = gradients(trainer.model.parameters())
     for grad in grads:
-        grad.mul_(1 / record.scale)
+        grad.mul_(1 / (record.scale or 1))
     if not record.skipped and all(bool(grad.isfinite().all()) for grad in grads):
         trainer.opt.step()
         return {**found[0], "skipped": 0}
-    survived = record.skipped and not torch.as_tensor(found[0]["loss"]).isfinite()
-    return {**found[0], "skipped": 1, **({"loss": 0.0, "empty": 1} if survived else {})}
+    loss = found[0]["loss"]
+    survived = record.skipped and not torch.as_tensor(loss).isfinite()
+    return {**found[0], "skipped": 1, **({"loss": Survived(loss)} if survived else {})}

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 from ..errors import OptexploreError, brief
-from ..optim.roster import unwrapped
 from ..optim.wrapper import Optimizer
-from .snapshots import capture
+from ..optim.wrappers import unwrapped
 from .stepping.frozen_weights import Frozen
 from .timeline import Origin, Timeline
 
@@ -92,7 +91,7 @@ def at_checkpoint(
         _load_moments(trainer.opt, state)
     trainer.opt.steering.seek(step, trainer.opt.param_groups)
     trainer.frozen = Frozen({})
-    timeline = Timeline(trainer, fresh.config, capture(trainer, step, 0))
+    timeline = Timeline(trainer, fresh.config, trainer.capture(step, 0))
     call = f"ox.Run.from_checkpoint(task, config, ..., step={step}, steps={steps})"
     timeline.origin = Origin(call, step)
     return timeline

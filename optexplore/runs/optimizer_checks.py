@@ -15,9 +15,9 @@ import torch
 from torch import nn
 
 from ..optim import checkpoint
-from ..optim.base import OptimizerConfig
+from ..optim.base import OptimizerConfig, described
 from ..problems.randomness import borrowed
-from .packing import as_if_saved, described
+from ..store.packing import as_if_saved
 
 # %% ../../nbs/runs/optimizer_checks.ipynb #abc2ace5
 def _toy_ending(config: OptimizerConfig, through: Callable[[Any], Any] | None) -> torch.Tensor:

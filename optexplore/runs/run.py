@@ -15,7 +15,7 @@ from ..aliases import Device
 from ..errors import OptexploreError, one_of, positive, whole
 from ..optim import registry
 from ..optim.registry import OptimizerLike, Optimizers
-from ..optim.steering import check_changes
+from ..optim.steering import check_changes, select
 from ..problems import task_catalog
 from ..problems.data import Examples
 from ..problems.task import Task
@@ -63,8 +63,8 @@ class Steered(RunView):
     def set(self, group: int | str | None = None, **changes: object) -> Self:
         """Change live hyperparameters from the next step. A diverged run can then go on.
 
-        It can also `skip` steps, `drop` examples, reorder the data by `seed`, or change the
-        `batch_size`, `precision` or `schedule`.
+        `lr_scale` multiplies every rate. It can also `skip` steps, `drop` examples, reorder the
+        data by `seed`, or change the `batch_size`, `precision` or `schedule`.
         """
         _set(self, group, changes)
         return self
@@ -218,7 +218,16 @@ def run_around(timeline: Timeline, environment: devices.Environment) -> Run:
 
 # %% ../../nbs/runs/run.ipynb #00565748
 def _set(run: Steered, group: int | str | None, changes: dict[str, Any]) -> None:
-    timeline, knobs = run.timeline, run.config.knobs
+    timeline = run.timeline
+    knobs = timeline.config_after(timeline.applied).knobs
+    if "lr_scale" in changes:
+        changes["lr"] = _scaled_rate(run, group, changes)
+    elif "lr" in changes and not timeline.settled().knows_rate:
+        raise OptexploreError(
+            "The script's rate is hidden in its own arithmetic. Give a multiple of it, as in "
+            "lr_scale=0.5.",
+            "lr",
+        )
     own = [name for name in course.NAMES if name == "schedule" or name not in knobs]
     turn = course.checked({name: changes.pop(name) for name in own if name in changes}, run.step)
     if turn and changes:  # so that a refusal leaves no half of the change behind
@@ -228,6 +237,18 @@ def _set(run: Steered, group: int | str | None, changes: dict[str, Any]) -> None
         timeline.edit(Edit(run.step, course=turn))
     if changes:
         timeline.edit(Edit(run.step, changes, group))
+
+
+def _scaled_rate(run: Steered, group: int | str | None, changes: dict[str, Any]) -> float:
+    """Take `lr_scale` out of some changes, and give the `lr` that it comes to."""
+    if "lr" in changes:
+        raise OptexploreError("Give lr or lr_scale, not both.", "lr_scale")
+    scale, opt = positive("lr_scale", changes.pop("lr_scale"), or_zero=True), run.optimizer
+    dial = opt.steering.dials[select(opt.param_groups, group)[0]]
+    rate = opt.steering.current.lr if group is None else dial.settings.get("lr")
+    if rate is None:
+        raise OptexploreError(f"{type(opt.config).__name__} has no rate to scale.", "lr_scale")
+    return float(rate * scale)
 
 
 def _train(run: Steered, count: int, progress: bool, until: Callable[[], bool]) -> None:
@@ -256,8 +277,8 @@ def _fork(run: Run, at: int, optimizer: OptimizerLike | None, later_edits: bool)
         near = any(oldest <= s.step <= max(0, step - 3) for s in parent.snapshots)
         if run.task.step_fn and near and not child.doubt:
             child.doubt = retrace(parent, step)
-    if not later_edits and child.edits[child.applied :]:
-        child.expected, child.edits = (), child.edits[: child.applied]
+    if not later_edits and child.edits[child.applied :] != (restarts := child.restarts_to_come()):
+        child.expected, child.edits = (), child.edits[: child.applied] + restarts
     if config is not None:
         warn_if_unrepeatable(config)
         child.edit(Edit(step, optimizer=config))

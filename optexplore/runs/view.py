@@ -101,8 +101,23 @@ class RunState:
 
     @property
     def config(self) -> OptimizerConfig:
-        """The config of the optimizer in use, as it was given."""
-        return self.timeline.config_after(self.timeline.applied)
+        """The config of the optimizer in use, with its live changes.
+
+        For a replay, its schedule is the shape of the script's rates.
+        """
+        line = self.timeline
+        config = line.config_after(line.applied)
+        return line.trainer.with_recorded_schedule(line.with_changes(config, line.applied))
+
+    @property
+    def tolerance(self) -> float:
+        """The relative difference that still counts as `exact`. On one CPU there is none."""
+        return self.timeline.tolerance
+
+    @property
+    def frozen(self) -> list[str]:
+        """For a fork of a replay: what Python decided in the script, and cannot decide again."""
+        return list(self.timeline.settled().withheld)
 
     @property
     def edits(self) -> list[Edit]:
@@ -168,10 +183,15 @@ class RunView(RunState):
 
     def __repr__(self) -> str:
         where = devices.device_name(self.device)
-        return (
-            f"Run of {self.task.name!r} with {self.config!r} on {where}: "
+        line = self.timeline
+        remarks = list(line.trainer.withheld)
+        if line.checked and line.tolerance and not line.doubt:
+            remarks.append(f"It agrees with its script to a tolerance of {line.tolerance:g}.")
+        title = (
+            f"Run of {self.task.name!r} with {line.config_after(line.applied)!r} on {where}: "
             f"step {self.step:,} of {self.steps:,}, {self.status}"
         )
+        return f"{title}. {' '.join(remarks)}" if remarks else title
 
     def _repr_html_(self) -> str:
         latest = self.history.ffill().tail(1).to_html(index=False) if self.step else ""

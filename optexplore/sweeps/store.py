@@ -24,9 +24,8 @@ from ..optim.base import OptimizerConfig
 from ..problems.losses import dtype_of
 from ..problems.randomness import CPU
 from ..problems.task import Task, without_gradients
-from ..runs.files.record import blaming
 from ..runs.sameness import data_of
-from ..storage import PathLike, as_path, atomic_write, clear_drafts, unused_path
+from ..storage import PathLike, as_path, atomic_write, blaming, clear_drafts, unused_path
 from .trials import Outcome, Terms, Trial, ran_out_of_memory
 
 FORMAT, VERSION = "optexplore.sweep", 2

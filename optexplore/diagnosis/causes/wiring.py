@@ -8,7 +8,6 @@ __all__ = ['no_gradient', 'not_in_optimizer', 'stale_gradients', 'dead_shares', 
 # %% ../../../nbs/diagnosis/causes/wiring.ipynb #633c715e
 import math
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +20,7 @@ from ..symptoms import is_much_better
 from ...errors import listed
 from ...plots.ticks import rough
 from ...problems.counts import Watching
-from ...recording.repeater import Repeater
+from ...recording.checking import Checker
 from ...runs.run import Run
 from ...runs.stepping.trainer import Trainer
 
@@ -81,10 +80,8 @@ def not_in_optimizer(case: Case) -> Lead | None:
         return None
 
     def enrol(trainer: Trainer) -> None:
-        assert isinstance(trainer, Repeater)
-        first, *rest = trainer.script.groups
-        trainer.script = replace(trainer.script, groups=[[*first, *names], *rest])
-        trainer.use(trainer.opt.config, case.start)
+        assert isinstance(trainer, Checker)
+        trainer.enrol(names, case.start)
 
     def test() -> Trial:
         assert case.lab is not None
@@ -102,9 +99,13 @@ def stale_gradients(case: Case) -> Lead | None:
     if not (steps := case.facts.get("stale_gradients")):
         return None
 
+    def clear(trainer: Trainer) -> None:
+        assert isinstance(trainer, Checker)
+        trainer.clear_gradients()
+
     def test() -> Trial:
         assert case.lab is not None
-        trial = case.lab.fork(case.start, "the gradients cleared")
+        trial = case.lab.variant(case.start, "the gradients cleared", alter=clear)
         theirs = case.curve.between(case.start, case.lab.carry(trial))
         trial.cured = is_much_better(trial.curve, theirs, case.first, least=0.01)
         trial.outcome = (

@@ -18,10 +18,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
+import optexplore
 from ...aliases import Device
 from ...errors import OptexploreError
 from ...optim import registry
-from ...optim.base import OptimizerConfig
+from ...optim.base import OptimizerConfig, described
 from ...optim.registry import Optimizers
 from ...optim.steering import check_changes
 from ...problems import task_catalog
@@ -29,23 +30,24 @@ from ...problems.models import learnable, rider_of
 from ...problems.task import Task
 from .. import sameness
 from ..devices import Environment, pick_device
-from optexplore.runs.files.record import (
-    FORMAT,
-    VERSION,
-    Record,
-    SavedEdit,
-    SavedTask,
-    blaming,
-    read_run,
-)
+from .record import FORMAT, VERSION, Record, SavedEdit, SavedTask, read_run
 from ..history import History
-from ..packing import described, pack, unpack
-from ..snapshots import Snapshot, capture
+from ..snapshots import Snapshot
 from ..stepping import course
-from ..stepping.model_state import Tensors
+from ..stepping.model_state import Tensors, tensors_of
 from ..stepping.trainer import Setup, evaluate
-from ..timeline import RESTART, Edit, Origin, Recorded, Timeline, begin, retrace
-from ...storage import PathLike, atomic_write, csv_text
+from optexplore.runs.timeline import (
+    NO_RESTART,
+    RESTART,
+    Edit,
+    Origin,
+    Recorded,
+    Timeline,
+    begin,
+    retrace,
+)
+from ...storage import PathLike, atomic_write, blaming, csv_text
+from ...store.packing import pack, unpack
 
 # %% ../../../nbs/runs/files/saved_runs.ipynb #265195de
 def shapes_of(model: nn.Module) -> dict[str, list[int]]:
@@ -63,14 +65,21 @@ def edit_as_data(edit: Edit) -> dict[str, Any]:
 def edit_from(saved: SavedEdit, given: list[OptimizerConfig], path: PathLike) -> Edit:
     config = config_from(saved.optimizer, given, path) if saved.optimizer else None
     with blaming(path, ours_too=True):
-        turn = RESTART if saved.course == RESTART else course.checked(saved.course, saved.step)
+        is_restart = saved.course in (RESTART, NO_RESTART)
+        turn = saved.course if is_restart else course.checked(saved.course, saved.step)
     return Edit(saved.step, saved.changes, saved.group, config, turn)
 
 
 def save_run(timeline: Timeline, environment: Environment, path: PathLike, frozen: bool) -> None:
     trainer, first = timeline.settled(), timeline.snapshots[0]
     task, shapes = trainer.task, shapes_of(trainer.model)
-    now = capture(trainer, timeline.step, timeline.applied)
+    recorded = task if isinstance(task, Recorded) else None
+    by_calls = bool(recorded and recorded.by_calls)
+    now = (
+        _weights_alone(timeline, frozen)
+        if by_calls
+        else trainer.capture(timeline.step, timeline.applied)
+    )
     unmoved = [name for name in shapes if name not in now.tensors]
     weights = now.tensors | {name: first.tensors[name] for name in unmoved if frozen}
     tensors = {f"model/{name}": tensor for name, tensor in weights.items()}
@@ -83,7 +92,7 @@ def save_run(timeline: Timeline, environment: Environment, path: PathLike, froze
         "task": {"name": task.name, "recipe": task.recipe, **sameness.data_of(task)},
         "shapes": shapes,
         "modules": modules_of(trainer.model),
-        "frozen": {name: trainer.frozen.digest(name) for name in unmoved if not frozen},
+        "frozen": {k: "" if by_calls else trainer.frozen.digest(k) for k in unmoved if not frozen},
         "config": described(timeline.config),
         "setup": asdict(trainer.setup),
         "environment": environment,
@@ -96,8 +105,10 @@ def save_run(timeline: Timeline, environment: Environment, path: PathLike, froze
     if timeline.origin:
         start = {"step": first.step, "optimizer": pack(first.optimizer, tensors)}
         record["start"] = start | {
-            "origin": timeline.origin,
-            "recorded": isinstance(task, Recorded),
+            "origin": timeline.origin[:2],
+            "recorded": recorded is not None,
+            "by_calls": by_calls,
+            "recording": recorded and recorded.recording,
         }
     try:
         text = json.dumps(record, indent=1, allow_nan=False)
@@ -113,12 +124,40 @@ def save_run(timeline: Timeline, environment: Environment, path: PathLike, froze
         archive.writestr("tensors.safetensors", safetensors.torch.save(dense))
 
 # %% ../../../nbs/runs/files/saved_runs.ipynb #b3438148
+def _weights_alone(timeline: Timeline, frozen: bool) -> Snapshot:
+    if timeline.origin and timeline.origin.by_hand:
+        raise OptexploreError(
+            "This experiment changed the script's step in a way that a file cannot hold. "
+            "run.export(path) writes its weights."
+        )
+    tensors = tensors_of(timeline.trainer.model).items()
+    kept = (
+        pair
+        for pair in tensors
+        if frozen or pair[1].requires_grad or not isinstance(pair[1], nn.Parameter)
+    )
+    return Snapshot(0, 0, {name: tensor.detach().to("cpu", copy=True) for name, tensor in kept})
+
+
+def _taken_again(timeline: Timeline, tensors: Tensors, path: PathLike) -> None:
+    for name, ours in tensors_of(timeline.settled().model).items():
+        ours = ours.detach().cpu().to_dense()
+        theirs, allowed = tensors.get(f"model/{name}", ours), timeline.tolerance
+        same = ours.shape == theirs.shape and ours.allclose(theirs, allowed, allowed, True)
+        if not same and not timeline.doubt:
+            timeline.doubt = f"This replay is not exact: {name} differs from that in {path}."
+            warnings.warn(timeline.doubt, stacklevel=4)
+
+# %% ../../../nbs/runs/files/saved_runs.ipynb #d89efc20
 def load_run(
     path: PathLike, task: Task | str | None, optimizer: Optimizers | None, device: Device
 ) -> tuple[Timeline, Environment]:
     record, tensors, history = read_run(path)
     given = [] if optimizer is None else registry.several(optimizer)
     recorded = record.start is not None and record.start.recorded
+    if task is None and record.start and record.start.recording:
+        past = optexplore.load_recording(*record.start.recording)
+        task = past.replay(at=record.start.origin[1], seconds=0).task
     if recorded and not isinstance(task, Recorded):
         raise OptexploreError(
             f"{path} is a replay of a recording, whose batches it needs. Pass their task: "
@@ -128,14 +167,24 @@ def load_run(
     task, setup = _task(record.task, record.version, task, path), Setup(**record.setup.model_dump())
     if recorded and isinstance(task, Recorded):
         fresh = task.beginning(pick_device(device))
+        if task.by_calls != (record.start and record.start.by_calls):
+            raise OptexploreError(
+                f"{path} was replayed with other arguments than this task.", "task"
+            )
     else:
         fresh = begin(task, config_from(record.config, given, path), setup, pick_device(device))
     model = fresh.trainer.model
     learns = rider_of(model)[1] is not None and shapes_of(model).keys() > record.shapes.keys()
     if record.version == 1 and learns:
         fresh = begin(_with_fixed_criterion(task, path), fresh.config, setup, fresh.trainer.device)
-    _check_model(fresh, record, path)
     edits = [edit_from(saved, [*given, *[fresh.config] * recorded], path) for saved in record.edits]
+    if record.start and record.start.by_calls:
+        with blaming(path, ours_too=True):
+            timeline = _started(fresh, fresh.snapshots[0], record, tensors, edits)
+            _stand_as_saved(timeline, record, history, edits)
+        _taken_again(timeline, tensors, path)
+        return timeline, record.environment
+    _check_model(fresh, record, path)
     with blaming(path, ours_too=True):
         timeline = _put_back(fresh, record, tensors, history, edits)
     _check_replay(timeline, record, path)
@@ -192,14 +241,20 @@ def _put_back(
     state = unpack(record.optimizer, tensors)
     last = Snapshot(record.step, record.applied, weights, state, record.scaler, extras[1])
     timeline.snapshots.append(last)
+    _stand_as_saved(timeline, record, history, edits)
+    timeline.settled()
+    return timeline
+
+
+def _stand_as_saved(
+    timeline: Timeline, record: Record, history: History, edits: list[Edit]
+) -> None:
     timeline.edits, timeline.history, timeline.stale = edits, history, True
     for key in ("step", "applied", "ends", "diverged_at", "doubt"):
         setattr(timeline, key, getattr(record, key))
     for index, edit in enumerate(edits):
         config = timeline.config_after(index).bare()
         config.replace(**check_changes(config, edit.changes, 0))
-    timeline.settled()
-    return timeline
 
 # %% ../../../nbs/runs/files/saved_runs.ipynb #d6482d51
 def _check_replay(timeline: Timeline, record: Record, path: PathLike) -> None:

@@ -14,7 +14,7 @@ from ...optim.base import OptimizerConfig
 from ...optim.code import call, preamble, to_code
 from ...optim.schedules.base import as_schedule
 from ...problems.task import Task
-from ..timeline import RESTART, Edit, Timeline
+from ..timeline import RESTART, Edit, Recorded, Timeline
 
 _OWN_TASK = '''
 def make_task():
@@ -27,6 +27,11 @@ def make_run():
     # FILL IN: return the run at step {:,} from which this one began. It was made by
     # {}
     raise NotImplementedError("Return that run here.")
+"""
+_REPLAY = """
+def make_run():
+    return {}
+
 """
 _A_MODULE = """
 
@@ -61,6 +66,8 @@ def opening(task: Task, timelines: list[Timeline]) -> list[str]:
     imports = preamble(config for timeline in timelines for config in configs_of(timeline))
     if origin := timelines[0].origin:
         switches = (config for timeline in timelines for config in configs_of(timeline)[1:])
+        if isinstance(task, Recorded) and task.recording and not origin.by_hand:
+            return [preamble(switches), _REPLAY.format(origin.code)]
         call_made = " ".join(origin.code.split())
         return [preamble(switches), _OWN_RUN.format(origin.step, call_made)]
     if task.recipe is not None:

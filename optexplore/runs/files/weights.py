@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from ...errors import brief
-from ...optim.roster import uncompiled
+from ...optim.wrappers import uncompiled
 from ..stepping.model_state import copy_out, tensors_of
 from ..stepping.trainer import Trainer
 from ...storage import PathLike, atomic_write

@@ -24,9 +24,10 @@ from ...problems.losses import split_loss
 from ...problems.models import learnable, rider_of
 from ...problems.task import score, without_gradients
 from ..devices import uncompiled
-from ..history import LAYER_COLUMNS, read
+from ..history import read
 from .batches import StepBatches, batches_at
 from .tracer import NonFinite, Tracer
+from ..norms import LAYER_COLUMNS
 from ..stepping.loop import Observer, copied_weights, train
 from ..stepping.model_state import buffers_kept, in_eval_mode
 from ..stepping.trainer import Trainer
@@ -176,12 +177,15 @@ def inspect_step(timeline: Timeline, step: int) -> Inspection:
             copied_weights(learnable(trainer.model), trainer.device),
             Tracer(trainer.model),
         )
+        trainer.gradients = {}
         with tracer.attached():
             try:
                 train(trainer, [step], Observer(lambda _, numbers: found.append(numbers)))
             except Exception:  # some losses raise on a NaN
                 if not tracer.found:
                     raise
+    for param, grad in trainer.gradients.items():  # as they were before a script cleared them
+        param.grad = grad
     loss = read([found[0]["loss"]])[0] if found else math.nan
     forward = [each for each in tracer.found if each.phase not in ("backward", "loss")]
     outputs_fine = "The model's outputs were finite, so it arose in the loss or the targets."

@@ -26,13 +26,14 @@ from ...optim.options import rate_tensors
 from ...optim.steering import Steering
 from ...optim.wrapper import Optimizer
 from ...problems import losses
-from ...problems.batches import map_tensors
+from ...problems.batches import map_tensors, tensors_in
 from ...problems.counts import stop_watching
 from ...problems.models import in_mode, learnable, resting_layers
 from ...problems.randomness import borrowed, derive, reseed
 from ...problems.task import Task, needs_watching, score, score_all, without_gradients
 from ..devices import determinism
 from ..history import read
+from ..snapshots import Snapshot
 from . import model_state, task_checks
 from .accumulation import accumulate
 from .compiled_loss import compiled_score
@@ -70,6 +71,10 @@ class Trainer:
     """The moving parts of a run."""
 
     bound = ""  # why it cannot go on past its planned steps, if it cannot
+    adds_details = False  # whether its steps bring their own validations and layers' norms
+    knows_rate = True  # not if it is hidden in a script's own arithmetic
+    withheld: tuple[str, ...] = ()  # what a replay's fork cannot follow
+    gradients: dict[torch.Tensor, torch.Tensor] | None = None  # filled by one that may clear them
     course = Course()
     halves: Mapping[str, torch.dtype] = {}  # the tensors that a course has widened, as they were
 
@@ -115,6 +120,58 @@ class Trainer:
         self.use(config, step)
         if state is not None:
             self.opt.load_state_dict(state)
+
+    def set(self, group: int | str | None, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Change hyperparameters from the next step. Returns the changes as they were checked."""
+        self.opt.set(group, **changes)
+        return dict(self.opt.steering.edits[-1]["changes"])
+
+    def capture(self, step: int, edits: int) -> Snapshot:
+        """A copy of the state, less the frozen weights that are as they began."""
+        self.frozen.turn_to(self.model)
+        tensors = model_state.copy_out(self.model, self.frozen.initial)
+        extra = model_state.extra_state(self.model)
+        if step == edits == 0 and not self.opt.state:
+            return Snapshot(0, 0, tensors, extra=extra)
+        state = save_state(self.opt, "cpu")
+        if self.device.type != "cpu":  # an outside class may keep more, such as attributes
+            state = map_tensors(model_state.to_main_memory, state)
+        scaler = self.scaler.state_dict() if self.scaler else {}
+        return Snapshot(step, edits, tensors, state, scaler, extra)
+
+    def with_recorded_schedule(self, config: OptimizerConfig) -> OptimizerConfig:
+        """A config with the schedule that this follows, where that is not its own."""
+        return config
+
+    def for_range_test(self, seed: int) -> "Trainer | None":
+        """A copy to try rates on, if a new trainer of its task would not take the same steps."""
+        return None
+
+    def can_capture(self, step: int) -> bool:
+        """Whether a copy of the present state would be enough to take `step`."""
+        return True
+
+    def least_size(self) -> int:
+        """The bytes of the trainable weights and their state, which any snapshot must hold."""
+        opt = self.opt
+        held = [opt.trainable_parameters(), [*opt.state.values(), *opt.averages.values()]]
+        return sum(t.numel() * t.element_size() for t in tensors_in(held))
+
+    def restore(
+        self, snapshot: Snapshot, config: OptimizerConfig, course: Course | None = None
+    ) -> None:
+        """Go back to a snapshot, which was taken under `config` and on `course`."""
+        follow(self, course or self.course)
+        initial, params = self.frozen.initial, dict(learnable(self.model).named_parameters())
+        snapshot = snapshot.loaded()
+        self.frozen.check()
+        own = params.keys() & initial.keys() - self.frozen.held_by(self.model)
+        tensors = {name: initial[name] for name in own} | snapshot.tensors
+        model_state.put_back(self.model, tensors, snapshot.extra, self.device)
+        self.resume(config, snapshot.step, snapshot.optimizer)
+        self.scaler = new_scaler(self)
+        if self.scaler and snapshot.scaler:
+            self.scaler.load_state_dict(snapshot.scaler)
 
     @contextmanager
     def isolated(self, purpose: str = "step") -> Iterator[None]:

@@ -119,13 +119,12 @@ def loss_at(run: Run, step: int) -> float | None:
 
 def settings_at(run: Run, step: int) -> tuple[OptimizerConfig, OptimizerOptions]:
     """The config that a fork at `step` would have, and that with its live changes."""
+    line = run.timeline
     if step >= run.step:
-        return run.config, run.optimizer.steering.current
-    edits, changes = [edit for edit in run.edits if edit.step <= step], dict[str, object]()
-    for edit in (edit for edit in edits if edit.group is None):
-        changes = {} if edit.optimizer else changes | edit.changes
-    config = run.timeline.config_after(len(edits))
-    return config, config.bare().replace(**changes)
+        return line.config_after(line.applied), run.optimizer.steering.current
+    count = sum(edit.step <= step for edit in run.edits)
+    config = line.config_after(count)
+    return config, line.with_changes(config.bare(), count)
 
 # %% ../../../nbs/worker/hosts/branches.ipynb #bbaaf28c
 def _troubles(branch: Branch, steps: Values, losses: Values) -> list[tuple[int, float, str]]:

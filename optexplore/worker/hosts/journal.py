@@ -17,10 +17,10 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from ...aliases import Device
 from ...errors import OptexploreError
-from ...optim.base import OptimizerConfig
+from ...optim.base import OptimizerConfig, described
 from ...runs.devices import pick_device
 from ...runs.diff import diff
-from ...runs.files.record import SavedEdit, SavedSetup, blaming
+from ...runs.files.record import SavedEdit, SavedSetup
 from optexplore.runs.files.saved_runs import (
     config_from,
     edit_as_data,
@@ -28,11 +28,11 @@ from optexplore.runs.files.saved_runs import (
     modules_of,
     shapes_of,
 )
-from ...runs.packing import described
 from ...runs.run import Run, run_around
 from ...runs.sameness import environment_of
 from ...runs.stepping.trainer import Setup
-from ...runs.timeline import Edit, begin
+from ...runs.timeline import RESTART, Edit, begin
+from ...storage import blaming
 from .branches import Branch
 
 NAME, VERSION = "branches.json", 3
@@ -128,10 +128,15 @@ def objection(journal: Journal, run: Run) -> str:
     return "" if journal.data in (None, run.task.fingerprint) else "on other data"
 
 # %% ../../../nbs/worker/hosts/journal.ipynb #fcd2f172
+def _own(edits: list[Edit]) -> list[Edit]:
+    """Those that are not a recorded script's restarts, which every fork of it has."""
+    return [edit for edit in edits if edit.course != RESTART]
+
+
 def _leads_to(run: Run, edits: list[Edit]) -> bool:
     """Whether the edits of a run and of the log agree, as far as both have got."""
-    ours = [(e.step, e.changes, e.course, e.optimizer is None) for e in run.edits]
-    theirs = [(e.step, e.changes, e.course, e.optimizer is None) for e in edits]
+    ours = [(e.step, e.changes, e.course, e.optimizer is None) for e in _own(run.edits)]
+    theirs = [(e.step, e.changes, e.course, e.optimizer is None) for e in _own(edits)]
     later = theirs[len(ours) :]
     return ours[: len(theirs)] == theirs[: len(ours)] and all(
         step >= run.step for step, *_ in later
@@ -141,7 +146,7 @@ def _leads_to(run: Run, edits: list[Edit]) -> bool:
 def _catch_up(run: Run, entry: Entry, edits: list[Edit]) -> Run:
     run.timeline.ends = list(entry.ends) if entry.ends[-1] >= run.step else run.timeline.ends
     replays = not run.task.train.limit  # a stream goes on from its saved weights
-    for edit in edits[len(run.edits) :]:
+    for edit in _own(edits)[len(_own(run.edits)) :]:
         run.advance(max(0, edit.step - run.step) * replays, progress=False)
         run.timeline.edit(replace(edit, step=run.step))
     end = entry.step if entry.diverged_at is None else entry.diverged_at + 1

@@ -1,0 +1,5 @@
+"""`python -m optexplore`, which is how `torchrun` starts the command."""
+
+from .cli.main import main
+
+main()
