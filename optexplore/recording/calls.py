@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BY_HAND', 'Mode', 'Call', 'stem_of', 'tagged', 'arguments_of', 'producers', 'ancestors', 'Piece', 'packed',
-           'unpacked', 'results_in', 'backpropagated', 'function_named', 'name_of', 'holding']
+           'unpacked', 'results_in', 'gradients_of', 'backpropagated', 'function_named', 'name_of', 'holding']
 
 # %% ../../nbs/recording/calls.ipynb #f84a7ed4
 import pkgutil
@@ -159,6 +159,11 @@ def results_in(value: Any, depth: int = 6) -> list[torch.Tensor]:
     return [tensor for item in value for tensor in results_in(item, depth - 1)]
 
 # %% ../../nbs/recording/calls.ipynb #8beca30d
+def gradients_of(args: Any, kwargs: Any, result: Any) -> list[tuple[Any, Any]]:
+    """Each input of a call to `torch.autograd.grad`, with its gradient."""
+    return list(zip(results_in(args[1:2] or kwargs["inputs"]), result, strict=True))
+
+
 def backpropagated(args: Any, kwargs: Any, scaled: Any, unscaled: Any) -> tuple[torch.Tensor, bool]:
     """The loss of a call to `backward` or `grad`, and whether it was one number to begin with."""
     outputs = [unscaled if each is scaled else each for each in results_in(args[0])]

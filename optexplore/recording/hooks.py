@@ -27,7 +27,15 @@ from ..problems.counts import whole_options
 from . import sites
 from .background import Fuse, Read
 from .batches import Asked, Draw
-from .calls import BY_HAND, Call, backpropagated, name_of, results_in, stem_of
+from optexplore.recording.calls import (
+    BY_HAND,
+    Call,
+    backpropagated,
+    gradients_of,
+    name_of,
+    results_in,
+    stem_of,
+)
 from .copies import state_as_bytes
 from .known import GRADIENT, SIZED, Outside
 from .patches import Patches
@@ -102,6 +110,11 @@ _SHARDED = {
     "FullyShardedDataParallel": "FSDP",
     "FSDPModule": "FSDP",
     "DeepSpeedEngine": "DeepSpeed",
+}
+_CLIPPING = {  # each function with its arguments
+    "clip_grad_norm_": ("max_norm", "norm_type", "error_if_nonfinite"),
+    "clip_grads_with_norm_": ("max_norm", "total_norm"),
+    "clip_grad_value_": ("clip_value",),
 }
 _TRANSFORMS = ("vmap", "grad", "grad_and_value", "jacrev", "jacfwd", "hessian")
 _pop, _push = torch._C._pop_torch_function_stack, torch._C._push_on_torch_function_stack
@@ -207,8 +220,9 @@ class Hooks:
             patch(owner, name, functools.partial(self.whole, f"{owner.__name__}.{name}"))
         for owner in (nn.Module, torch.optim.Optimizer):
             patch(owner, "zero_grad", self.zero_grad)
-        for name in ("clip_grad_norm_", "clip_grad_value_"):
+        for name in _CLIPPING:
             patch(nn.utils, name, functools.partial(self.clip, name), also=[nn.utils.clip_grad])
+        patch(nn.utils, "get_total_norm", self.total_norm)
         for name in ("scale", "unscale_", "step", "update", "load_state_dict"):
             patch(scaler, name, functools.partial(self.scaler, name))
         patch(torch, "clear_autocast_cache", self.clear_autocast_cache)
@@ -484,7 +498,7 @@ class Hooks:
             )
         if kind and site not in self._reads:
             self._reads.add(site)
-            self.steps.out.put(Read(site, kind))
+            self.steps.read(Read(site, kind))
 
     def _backward(self, func: Any, what: Function, args: Any, kwargs: Any) -> Any:
         steps, call = self.steps, None
@@ -509,6 +523,8 @@ class Hooks:
             raise
         self._end(call, result)
         with self.tracing:
+            if result is not None:
+                steps.gradients = gradients_of(args, kwargs, result)
             while self._averaged and steps.follows:
                 self.tracer.add("average", self._averaged.pop(0), role="share")
             if steps.update is not None and steps.update.opt is not None:
@@ -721,8 +737,7 @@ class Hooks:
         params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         if not params:  # which torch warns of
             return original(parameters, *args, **kwargs)
-        by_norm = "norm" in name
-        names = ("max_norm", "norm_type", "error_if_nonfinite") if by_norm else ("clip_value",)
+        by_norm, names = "norm" in name, _CLIPPING[name]
         options = dict(zip((*names, "foreach"), args, strict=False)) | kwargs
         limit, function = options.pop(names[0], None), f"torch.nn.utils.{name}"
         work = functools.partial(original, params, *args, **kwargs)
@@ -730,11 +745,17 @@ class Hooks:
         with self.measuring:
             clipped = self.steps.clipped
             if by_norm and float(options.get("norm_type", 2)) == 2:
-                length = self.tracer.copies.noted(getattr(result, "_local_tensor", result))
+                norm = options.get("total_norm", result)
+                length = self.tracer.copies.noted(getattr(norm, "_local_tensor", norm))
                 self.steps.clipped = clipped = {"length": length, "count": len(params)} | clipped
             if type(limit) in (int, float) and limit < float("inf"):
                 clipped["norm" if by_norm else "value"] = float(limit)
         return result
+
+    def total_norm(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        given = [tensors if isinstance(tensors, torch.Tensor) else list(tensors), *args]
+        work = functools.partial(original, *given, **kwargs)
+        return self.unheard(self.noted, work, "torch.nn.utils.get_total_norm", given, kwargs)
 
     def clear_autocast_cache(self, original: Any) -> Any:
         if self.steps.follows:

@@ -133,6 +133,14 @@ def _frames_of(path: Path, branch: Branch) -> list[Any]:
     return []
 
 # %% ../../nbs/recording/index.ipynb #e415b1ee
+def _places(value: Any, file: str) -> Iterator[Any]:
+    if isinstance(value, list) and len(value) == len(Place._fields) and value[0] == file:
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _places(item, file)
+
+
 UNTRUSTED = (
     "A replay runs code that is stored in the recording, and {} was not recorded by you on this "
     "machine, or has been changed since. If you trust it as you would a script, pass trust=True. "
@@ -151,7 +159,10 @@ class StepIndex:
         self.processes = [Process() for _ in range(self.world)]
         for rank, process in enumerate(self.processes):
             line = [
-                part for part in lines.get(rank, []) if part.branch.start["world"] == self.world
+                part
+                for part in lines.get(rank, [])
+                if part.branch.start["world"] == self.world
+                if part.branch.version == 1 or "environment" in part.branch.start
             ]
             events = (event for part in line for event in part.branch.events)
             dropped = {(e["branch"], e["step"]) for e in events if e["kind"] == "dropped"}
@@ -167,7 +178,8 @@ class StepIndex:
     def without(self, error: Damaged) -> "StepIndex":
         """The same, knowing of some damage."""
         assert error.path is not None
-        again = StepIndex(self.folder, self.lines, self.damaged | {error.path: error.step})
+        step = min(error.step, self._first_harmed(error.path, error.step))
+        again = StepIndex(self.folder, self.lines, self.damaged | {error.path: step})
         again.trusts = self.trusts
         return again
 
@@ -253,6 +265,20 @@ class StepIndex:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_read": {}}
+
+    def _first_harmed(self, path: Path, stop: int) -> int:
+        """The first step that needs a damaged part of a file of batches."""
+        for rank, process in enumerate(self.processes if path.suffix == ".batches" else ()):
+            frames = [e for e in process.frames if e.frame.path.with_suffix(path.suffix) == path]
+            for step in (step for each in frames for step in each.steps if step < stop):
+                try:
+                    for piece in self.pieces(step, rank):
+                        calls = [[c.args, c.kwargs, c.random] for c in piece.calls]
+                        for place in _places([piece.about, calls], path.name):
+                            self.blob(place, step, rank)
+                except Damaged:
+                    return step
+        return stop
 
     def _checkpoints(self) -> Iterator[Checkpoint]:
         def joined(process: Process, step: int, limit: float) -> int:

@@ -34,7 +34,11 @@ class Failed(NamedTuple):
 
 
 class Missing(Exception):
-    """A call needs a result that is not there."""
+    """A call needs a result that is not there, perhaps because another failed `first`."""
+
+    def __init__(self, message: str, first: Failed | None = None) -> None:
+        super().__init__(message)
+        self.first = first
 
 
 class Source(NamedTuple):
@@ -86,6 +90,7 @@ class Interpreter:
         self.device, self.known = device, known or {}
         self.kept: set[int] = set()  # numbers that stay, though the script lets go of them
         self.lasting: set[int] = set()  # those of stored objects
+        self.passing: set[int] = set()  # those of the last step that was taken out of order
         self.loaded_at: int | None = None  # the step of the snapshot that it began with
         self.random: dict[str, Any] = {}  # the generators, between one turn and the next
         self.precision: str | None = None  # in place of the script's
@@ -132,7 +137,9 @@ class Interpreter:
         """Get ready for a call, and decode what it is given."""
         for number in call.reads:
             if type(value := self.known.get(number)) is Failed:
-                raise Missing(f"it needs what {value.place} should have given: {value.reason}")
+                raise Missing(
+                    f"it needs what {value.place} should have given: {value.reason}", value
+                )
         self.switch_to(call)
         if call.random and self.follows_random:
             assert self.source is not None
@@ -175,7 +182,9 @@ class Interpreter:
         return self.make(call, *self.arguments(call))
 
     def fail(self, call: Call, error: Exception) -> None:
-        failure = Failed(call.place, f"{type(error).__name__}: {error}")
+        failure = getattr(error, "first", None) or Failed(
+            call.place, f"{type(error).__name__}: {error}"
+        )
         self.known.update(
             dict.fromkeys(range(call.number, call.number + (call.results or 1)), failure)
         )

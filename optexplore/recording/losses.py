@@ -153,7 +153,9 @@ class RecordedLoss:
     ) -> tuple[Interpreter, list[Call]]:
         around: Surroundings = vars(model)[SURROUNDINGS]
         era, everything = self.script.era_at(step), self.script.calls(step)
-        made = {n: call for n, call in producers(everything).items() if n not in era.names}
+        made = producers(everything)
+        made |= {call.args[0]: call for call in everything if call.function == "tensor"}
+        made = {n: call for n, call in made.items() if n not in era.names}
         calls = [
             call
             for call in ancestors(numbers, made)

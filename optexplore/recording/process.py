@@ -22,7 +22,15 @@ from ..optim.base import OptimizerConfig
 from ..optim.schedules.base import Clock, Schedule
 from ..optim.wrapper import Optimizer
 from ..optim.wrappers import is_ours, uncompiled
-from .calls import BY_HAND, Call, Piece, backpropagated, holding
+from optexplore.recording.calls import (
+    BY_HAND,
+    Call,
+    Piece,
+    backpropagated,
+    gradients_of,
+    holding,
+    results_in,
+)
 from .index import Damaged
 from .interpreter import Interpreter, Source
 from .optimizers import ByHand, Recorded, base_rates, config_for
@@ -141,13 +149,10 @@ class Process:
             self.main = number
         if len(groups) != len(backend.param_groups) and is_next and steered:
             return steered  # the step has yet to add a group
+        held = backend.param_groups  # which in a range test may be those of another step
+        groups = [*groups[: len(held)], *({"lr": float(g["lr"])} for g in held[len(groups) :])]
         is_same = steered is not None and [id(g) for g in backend.param_groups] == steered.group_ids
         if steered is None or not is_same:
-            groups = (
-                groups
-                if len(groups) == len(backend.param_groups)
-                else [{"lr": float(g["lr"])} for g in backend.param_groups]
-            )
             key = self.era.step, self.rank, number, len(groups)
             if key not in self.script.configs:
                 bases = base_rates(groups, self.script.peaks.get(f"lr{about['suffix']}", 0))
@@ -358,6 +363,7 @@ class Turn:
         self._scaled: tuple[Any, Any] = None, None
         self._clipped: dict[str, Any] = {}
         self._unscaled: set[int] = set()
+        self._given: list[tuple[Any, Any]] = []  # by `autograd.grad`
         self._by_hand: tuple[norms.Update | None, float] | None = None
 
     def run(self) -> Generator[tuple[Call, list[Any]], None, None]:
@@ -380,6 +386,9 @@ class Turn:
     def _attempt(self, call: Call, closures: list[list[Call]] | None = None) -> Any:
         interpreter = self.interpreter
         interpreter.free(call.frees)
+        if self.skips and call.role == "loss" and call.results:  # a gradient that is used by hand
+            weights = results_in(interpreter.decode(call.args[1:2] or call.kwargs["inputs"]))
+            return interpreter.number(call, list(map(torch.zeros_like, weights)))
         if self.skips and (call.role in _NEEDED or call.role in ("rescale", "share")):
             return None
         try:
@@ -427,7 +436,9 @@ class Turn:
         elif call.function == "closure":
             return args[0]
         result = interpreter.make(call, args, kwargs)
-        if role == "scale":
+        if role == "loss" and result is not None:
+            self._given = gradients_of(args, kwargs, result)
+        elif role == "scale":
             self._scaled = result, args[2]
         elif role == "decide" and result != call.about:
             self.frozen.append(call.place)
@@ -458,7 +469,10 @@ class Turn:
         )
         self._clipped[name] = True
         if name == "clip_norm" and float(kwargs.get("norm_type", 2)) == 2:
-            self._clipped = {"length": _number(result), "count": len(args[0])} | self._clipped
+            self._clipped = {
+                "length": _number(kwargs.get("total_norm", result)),
+                "count": len(args[0]),
+            } | self._clipped
         return result
 
     def _before_update(
@@ -615,7 +629,8 @@ class Turn:
         if self._by_hand is None:
             steered.prepare(self.step)
             rate, recorded = steered.rates[0], process.hand_rate
-            layers = self._before_update(norms.params_of(steered.backend), suffix)
+            with norms.as_gradients(self._given):
+                layers = self._before_update(norms.params_of(steered.backend), suffix)
             self._by_hand = layers, rate / recorded if recorded and rate != recorded else 1.0
             self.numbers[f"lr{suffix}"] = rate if process.knows_rate else math.nan
         factor = self._by_hand[1]
@@ -624,7 +639,8 @@ class Turn:
                 opt = process.stepper(HAND)
                 opt.steering.seek(self.step, opt.param_groups)
                 self.numbers[f"lr{suffix}"] = opt.rates[0]
-                opt.step()
+                with norms.as_gradients(self._given):
+                    opt.step()
             return interpreter.number(call, args[0] if call.name != "put" else None)
         if factor == 1:
             return interpreter.make(call, args, kwargs)

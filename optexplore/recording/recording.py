@@ -72,7 +72,14 @@ def _told(event: Event) -> tuple[str, str] | None:
 class Recording:
     """A recorded training of some whole `steps`, as `ox.load_recording` opens it."""
 
-    def __init__(self, path: Path, lines: dict[int, list[Part]], found: Curves) -> None:
+    def __init__(
+        self,
+        path: Path,
+        lines: dict[int, list[Part]],
+        found: Curves,
+        place: tuple[int, int] = (0, 0),
+    ) -> None:
+        self._place = place  # of another tool's run among those in its log, and their number
         self.path, self.lines, self.found, self.curves = path, lines, found, standard(found)
         self.line = next(iter(lines.values()), [])  # the first process's
         self.raw_events: list[Event] = [
@@ -167,7 +174,7 @@ class Recording:
     @property
     def branch(self) -> int | None:
         """Which start of the script it ends with, counting from 1."""
-        return self.line[-1].branch.number if self.line else None
+        return self.line[-1].branch.number if self.line else self._place[0] or None
 
     @property
     def others(self) -> list["Recording"]:
@@ -296,8 +303,8 @@ class Recording:
 
     def _other_branches(self) -> list[int]:
         """Those with steps that are in no later run, nor in this."""
-        branches, lines = self._branches, [self.line]
-        found = []
+        branches, lines, (own, count) = self._branches, [self.line], self._place
+        found = [number for number in range(count, 0, -1) if number != own]
         for branch in (each for each in reversed(branches) if each.end > each.first):
             parts = (part for line in lines for part in line if part.branch == branch)
             if all(steps.stop < branch.end for _, steps in parts):
@@ -343,7 +350,12 @@ def load_recording(folder: PathLike, branch: int | None = None) -> Recording:
             else logs.KINDS
         )
         raise OptexploreError(f"{path} holds no recording. {hint}", "folder")
-    return Recording(path, {}, logs.read_log(log))
+    runs = dict(enumerate(logs.read_log(log), 1))
+    if (number := len(runs) if branch is None else branch) not in runs:
+        raise OptexploreError(
+            f"{path} has no branch {brief(branch)}, but {listed(runs)}.", "branch"
+        )
+    return Recording(path, {}, runs[number], (number, len(runs)))
 
 
 def _holds_one(folder: Path) -> bool:

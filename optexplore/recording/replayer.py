@@ -396,17 +396,15 @@ class Replayer(Checker):
 
     def carried_into(self, step: int) -> builtins.set[int]:
         """The numbers of earlier steps' results that a step's loss needs."""
-        made, interpreter = producers(self.script.calls(step)), self.processes[0].interpreter
         calls = [call for batch in self.script.plain.batches(step) for call in batch.calls]
-        needed = {n for call in calls for n in tagged([*arguments_of(call)], "at")} - made.keys()
-        own = {
-            n for call in self.script.calls(step) if call.function == "define" for n in call.args[2]
-        }
+        used = {n for call in calls for n in tagged(arguments_of(call), "at")}
+        wanted, interpreter = (
+            used & _wanted_by(self.script.pieces(step)),
+            self.processes[0].interpreter,
+        )
         era = self.script.era_at(step)
         return {
-            n
-            for n in needed - own - era.names.keys() - interpreter.lasting
-            if not _is_called(n, calls)
+            n for n in wanted - era.names.keys() - interpreter.lasting if not _is_called(n, calls)
         }
 
     def _go_on_with(self, train: Any) -> None:
@@ -475,20 +473,18 @@ class Replayer(Checker):
             self.at = step + 1 if is_own else self.at
             for process, turn in zip(self.processes, turns, strict=True):
                 if not is_own:
-                    first = min(
-                        (call.number for piece in turn.pieces for call in piece.calls), default=0
-                    )
-                    process.interpreter.free(
-                        [
-                            n
-                            for n in process.interpreter.known
-                            if n >= first and n not in process.interpreter.lasting
-                        ]
-                    )
+                    self._let_go(turn)
                 elif script.has(step + 1) and script.era_at(step + 1, process.rank) == process.era:
                     process.arrive(step + 1)
         self._note_frozen(turns[0], step)
         return _numbers_of(turns, self.opt.rates[0] if skips and self.knows_rate else math.nan)
+
+    def _let_go(self, turn: Turn) -> None:
+        """A step that is taken out of order keeps its results for one more step."""
+        interpreter = turn.interpreter
+        made = producers(call for piece in turn.pieces for call in piece.calls).keys()
+        interpreter.free(list(interpreter.passing - made - interpreter.lasting))
+        interpreter.passing = made & interpreter.known.keys()
 
     def _turn(self, process: Process, step: int, recorded: int, is_own: bool) -> Turn:
         interpreter, pieces = process.interpreter, self.script.pieces(recorded, process.rank)
@@ -507,7 +503,7 @@ class Replayer(Checker):
             reseed(derive(self.course.seed or 0, "step", step), self.device)
         if is_own:
             turn.after = lambda piece: self._compare(process, piece, step)
-        elif missing := self.carried_into(recorded) - interpreter.known.keys():
+        elif missing := _wanted_by(turn.pieces) - interpreter.known.keys():
             interpreter.known |= self.task.loss_fn.carried(recorded, missing)  # type: ignore[union-attr]
         around, prepare = vars(self.task).get("around"), vars(self.task).get("prepare")
         if self.course.precision == "fp32":
@@ -597,6 +593,15 @@ class Replayer(Checker):
                 found.append(frozen_sentence(event))
         if not set(found) <= set(self.withheld):
             self.withheld = tuple(dict.fromkeys([*self.withheld, *found]))
+
+
+def _wanted_by(pieces: list[Piece]) -> set[int]:
+    """The numbers that some calls use, and do not make."""
+    calls = [call for piece in pieces for call in piece.calls]
+    own = {call.args[0] for call in calls if call.function == "tensor"}
+    own |= {n for call in calls if call.function == "define" for n in call.args[2]}
+    used = {n for call in calls for n in tagged(arguments_of(call), "at")}
+    return used - own - producers(calls).keys()
 
 
 def _is_called(number: int, calls: list[Call]) -> bool:

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from ..optim.wrappers import bare, is_ours, uncompiled
+from .calls import results_in
 from .copies import Copies
 from .known import Known, storage_of
 from .pickles import Unfollowable
@@ -175,9 +176,8 @@ class Snapshots:
             else:
                 backend = value.backend if is_ours(value) else value
                 own = vars(backend).keys() - {"defaults", "state", "param_groups"}
-                plain = _storable(
-                    {k: vars(backend)[k] for k in sorted(own) if not k.endswith("_hooks")}
-                )
+                plain = {k: vars(backend)[k] for k in sorted(own) if not k.endswith("_hooks")}
+                plain = _storable({k: v for k, v in plain.items() if not _holds_weights(v)})
                 about = {
                     "config": optimizer_as_data(value),
                     "groups": [
@@ -226,6 +226,10 @@ class Snapshots:
                 f"The model is too large for the budget: a snapshot takes {size / 1e6:,.3g} MB, "
                 f"and {limit} would have to hold four of those."
             )
+
+
+def _holds_weights(value: Any) -> bool:
+    return any(tensor.requires_grad for tensor in results_in(value))
 
 
 def _as_it_is(tensor: torch.Tensor) -> torch.Tensor:

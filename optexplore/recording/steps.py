@@ -14,11 +14,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import distributed
 
 from ..aliases import Numbers, Scalar
 from ..optim.wrappers import is_ours
 from . import sites
-from .background import Background, Files, Row, say
+from .background import Background, Files, Read, Row, say
 from .batches import Draw
 from .calls import Call, Piece, ancestors, producers, results_in
 from .known import BENT, GRADIENT
@@ -124,6 +125,8 @@ class Steps:
         self.update: Update | None = None
         self.by_hand, self.idle = Stepper(), Stepper()
         self.clears = 0
+        self.gradients: list[Any] = []  # from `autograd.grad`, each with its weight
+        self._reads: list[Read] = []  # which wait for the end of an update by hand
         self.clipped: dict[str, Any] = {}  # since the last update
         self.drawn: Draw | None = None  # the last batch that we were told of
         self.has_drawn = False  # since the last update
@@ -381,7 +384,9 @@ class Steps:
                 id(p): p for e in entries if isinstance(p := e(), torch.Tensor) and p.requires_grad
             }
             self._begin(Update(self.by_hand, list(params.values())), call)
-            self.measure()
+            with norms.as_gradients(self.gradients):
+                self.measure()
+            self.gradients = []
         assert self.update is not None
         self.clears += not call.seen.writes  # a new tensor has no gradient yet
         numbers, key = self.update.numbers, f"lr{self.by_hand.suffix}"
@@ -455,6 +460,15 @@ class Steps:
         parent, step = resumed_from(lead, writer.number, sample, shapes, steps_counted(update.opt))
         self.step, self.first, self.has_started = step, step, True
         self.era = Era(self.tracer, step, resumes=parent is not None)
+        if (
+            distributed.is_available()
+            and distributed.is_initialized()
+            and distributed.get_world_size() != self.world
+        ):
+            self.never(
+                "The script started its other processes itself, so this has curves only. Start it "
+                "with torchrun, or record in each process."
+            )
         device = next((param.device for param in params if not param.is_cpu), torch.device("cpu"))
         start = {
             "kind": "start",
@@ -649,13 +663,15 @@ class Steps:
                 (i for i, c in reversed(list(enumerate(piece.calls))) if c.role == "descend"), 0
             )
         stepper.updates += 1
-        stepper.has_leftovers = any(param.grad is not None for param in update.params[-2:])
+        stepper.has_leftovers = any(param.grad is not None for param in update.params)
         tracer.calls, self.passes, self.clipped, self.drawn = [], [], {}, None
         self._mark, self._paths = (0, tracer.count, tracer.copies.size), set()
         tracer.keeps_scalars, self.has_drawn = True, False
         tracer.forget_random()
         self._send(piece)
-        self.out.put(Row(self.step, numbers))
+        for item in (Row(self.step, numbers), *self._reads):
+            self.out.put(item)
+        self._reads, self.gradients = [], []
         self._release()
 
     def _after_optimizer(self, update: Update) -> None:
@@ -771,6 +787,10 @@ class Steps:
                 "The disk cannot keep up with the batches, so the training waits for it.", "warning"
             )
             out.flush()
+
+    def read(self, read: Read) -> None:
+        """The script has taken a value into Python."""
+        self.out.put(read) if self.update is None else self._reads.append(read)
 
     def log(self, numbers: Numbers) -> None:
         if not self.has_started:

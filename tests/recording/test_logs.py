@@ -61,3 +61,72 @@ def test_tensorboard(tmp_path, new_style):
             writer.add_scalar("train/learning_rate", 0.5, step, new_style=new_style)
         writer.add_scalar("Loss/val", 0.75, 3)
     check(ox.load_recording(tmp_path), [0, 1, 2, 3])
+
+
+TABLES = {
+    "thousands": 'step,loss\n999,0.5\n"1,049","1,250.25"\n',
+    "semicolons": "step;loss\n999;0.5\n1049;1250.25\n",
+    "decimal commas": "step;loss\n999;0,5\n1.049;1.250,25\n;\n",
+    "tabs": "step\tloss\n999\t5E-1\n1\u00a0049\t1250.25\n",
+    "sorted downwards": "step, loss\n1049.0, 1250.25\n999.0, 0.5\n",
+    "joined": "step,loss\n999,0.5\nstep,loss\n1049,1250.25\n",
+    "a chart's": '"Step","a - train/loss","a - train/loss__MIN"\n"999","0.5","0"\n"1049","1250.25",""',
+    "a history": ",_step,_runtime,loss,note\n0,999,3.5,0.5,text\n1,1049,4.5,1250.25,\n",
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_tables_as_people_save_them(tmp_path, name):
+    (file := tmp_path / "log.csv").write_text(TABLES[name], "utf-8")
+    history = ox.load_recording(file).history
+    assert history.step.tolist() == [999, 1049] and history.loss.tolist() == [0.5, 1250.25]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("step;loss\n1;2,303\n2;1,912\n", "decimals or thousands"),
+        ("step,loss\n1,0.5\n1.049,0.5\n", "1.049.* not a whole number"),
+        ("step,loss\n1,0.5\n2,0.4\n3,#NUM!\n", "#NUM!.* at step 3"),
+    ],
+)
+def test_a_cell_that_cannot_be_read_is_named(tmp_path, text, cause):
+    (file := tmp_path / "log.csv").write_text(text)
+    with refuses(cause):
+        ox.load_recording(file)
+
+
+def test_each_run_of_a_chart_is_its_own(tmp_path):
+    (file := tmp_path / "chart.csv").write_text("Step,a - loss,b - loss\n0,1,2\n1,3,\n")
+    past = ox.load_recording(file)
+    assert [run.history.loss.tolist() for run in (past, *past.others)] == [[2], [1, 3]]
+
+
+def test_the_trainers_loss_of_zero_is_a_nan(tmp_path):
+    rows = '{"step": 1, "loss": 0.0, "grad_norm": 0.0}, {"step": 2, "loss": 0.0, "grad_norm": NaN}'
+    (tmp_path / "trainer_state.json").write_text(f'{{"log_history": [{rows}]}}')
+    assert ox.load_recording(tmp_path).history.loss.isna().tolist() == [False, True]
+
+
+def board(folder, steps, value, tag="loss", **options):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(folder, **options) as writer:
+        for step in steps:
+            (writer.add_scalars if isinstance(value, dict) else writer.add_scalar)(tag, value, step)
+    return ox.load_recording(folder)
+
+
+def test_tensorboard_after_a_restart(tmp_path):
+    board(tmp_path, range(40), 1)
+    past = board(tmp_path, range(20), 2)
+    assert [run.history.loss.tolist() for run in (past, *past.others)] == [[2] * 20, [1] * 40]
+    assert board(tmp_path, range(10, 15), 3).history.loss.tolist() == [2] * 10 + [3] * 5
+    assert board(tmp_path, [14], 4, purge_step=5).history.step.tolist() == [0, 1, 2, 3, 4, 14]
+    assert board(tmp_path / "epochs", [0, 5, 0, 5], 1).history.step.tolist() == [0, 5, 10, 15]
+
+
+def test_tensorboards_other_layouts(tmp_path):
+    history = board(tmp_path / "a", range(3), {"train": 1, "val": 2}, "Loss").history
+    assert history.loss.tolist() == [1] * 3 and history.valid_loss.tolist() == [2] * 3
+    assert board(tmp_path / "b", range(3), 7, "losses/value_loss").history.loss.tolist() == [7] * 3

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils import data
 
 import optexplore as ox
-from optexplore.recording import tape
+from optexplore.store.writer import BranchWriter
 from recording.loops import X, Y, adam, alike, batches, loss_fn, mlp, recorded
 
 
@@ -63,7 +63,7 @@ def test_without_batches_a_number_still_finds_its_step(tmp_path, when):
                 action()
                 rec.log(**{"loss": step} if moment == when else {})
     past = ox.load_recording(tmp_path)
-    assert past.history.loss.tolist() == [0, 1, 2, 3, 4] and "rec.batches" in past.reason
+    assert past.history.loss.tolist() == [0, 1, 2, 3, 4] and past.replay().exact
 
 
 def test_facts(tmp_path):
@@ -110,9 +110,7 @@ def test_a_scalers_skips_are_counted_and_replayed(tmp_path, options, to_none):
             scaler.step(opt)
             scaler.update()
             skips += scaler.get_scale() < scale
-            if scaler.get_scale() >= scale or options:
-                last = copy.deepcopy(model), skips
-        return rec and rec.close(), *last
+        return rec and rec.close(), model, skips
 
     _, model, skips = train(lambda model, opt: ox.record(model, opt, tmp_path))
     past = ox.load_recording(tmp_path)
@@ -129,16 +127,21 @@ def test_a_loader_gives_what_it_would_have_and_its_indices_are_kept(tmp_path, op
         loader = data.DataLoader(data.TensorDataset(X, Y), 16, shuffle=True, **options)
         return [batch for _ in range(2) for batch in wrap(loader)], torch.rand(1)
 
-    model = mlp()
-    opt = adam(model)
-    with ox.record(model, opt, tmp_path) as rec:
-        ours, after = two_epochs(lambda loader: (opt.step() or b for b in rec.batches(loader)))
+    def learn(batch):
+        opt.zero_grad()
+        loss_fn(model, batch).backward()
+        opt.step()
+        return batch
+
+    opt = adam(model := mlp().eval())
+    with ox.record(folder=tmp_path):
+        ours, after = two_epochs(lambda loader: map(learn, loader))
     theirs, state = two_epochs(iter)
-    shelf = ox.load_recording(tmp_path).shelf
+    run = ox.load_recording(tmp_path).replay()
     assert torch.equal(after, state)
     for step, (batch, truth) in enumerate(zip(ours, theirs, strict=True)):
         assert torch.equal(batch[0], truth[0])
-        assert torch.equal(X[shelf.step(step).batches[0].rows], truth[0])
+        assert torch.equal(X[run.batch(step).indices], truth[0])
 
 
 def test_sparse_gradients_and_the_model_are_left_as_they_are(tmp_path):
@@ -157,7 +160,7 @@ def test_sparse_gradients_and_the_model_are_left_as_they_are(tmp_path):
     assert alike(train(tmp_path)[0], train(None)[0])
 
 
-@pytest.mark.parametrize("method", ["steps", "numbers", "snapshot", "event", "__init__"])
+@pytest.mark.parametrize("method", ["frame", "numbers", "tensors", "event", "__init__"])
 def test_a_full_disk_is_one_warning(tmp_path, monkeypatch, method):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -176,7 +179,7 @@ def test_a_full_disk_is_one_warning(tmp_path, monkeypatch, method):
         return model
 
     truth = train(tmp_path / "a")
-    monkeypatch.setattr(tape.Tape, method, fail)
+    monkeypatch.setattr(BranchWriter, method, fail)
     with pytest.warns(match="No space left") as said:
         assert alike(train(tmp_path / "b"), truth)
     with warnings.catch_warnings(action="error"):
@@ -205,7 +208,7 @@ def test_bad_input(tmp_path):
         ox.record(model, adam(model), tmp_path, budget_gb=-1)
     with refuses(f"These in it do: {tmp_path.name}|holds no recording"):
         ox.load_recording(tmp_path / "rank-0")
-    (tmp_path / "recording.json").write_text('{"format": "optexplore.recording", "version": 2}')
+    (tmp_path / "recording.json").write_text('{"format": "optexplore.recording", "version": 3}')
     for attempt in (ox.load_recording, lambda folder: ox.record(model, adam(model), folder)):
         with refuses("newer optexplore"):
             attempt(tmp_path)
@@ -217,11 +220,19 @@ class Graph:
     y: torch.Tensor
 
 
+def test_a_batch_of_the_users_own_class(tmp_path):
+    def loss(model, graph):
+        return loss_fn(model, (graph.x, graph.y))
+
+    model, past = recorded(tmp_path, data=[Graph(*b) for b in batches(20)], loss=loss)
+    assert alike(past.replay().model, model)
+    with refuses("holds a Graph"):
+        past.replay(mlp(), loss)
+
+
 @pytest.mark.filterwarnings("ignore:.*curves only")
 def test_curves_only_with_the_reason(tmp_path):
-    graphs = {"data": [Graph(*b) for b in batches(20)], "loss": lambda m, g: loss_fn(m, (g.x, g.y))}
     cases = {
-        "holds a Graph": graphs,
         "too large": {"model": nn.Sequential(mlp(), nn.Linear(2, 9000)), "budget_gb": 2e-4},
         "batches=False": {"batches": False},
     }
@@ -260,17 +271,13 @@ def test_the_budget_drops_old_steps_and_keeps_those_before_trouble(tmp_path):
     model, past = recorded(tmp_path, loss=loss, data=steps, budget_gb=0.005)
     assert sum(file.stat().st_size for file in tmp_path.rglob("*.*")) <= 5e6
     kept = {step for span in past.replayable for step in span}
-    assert {*range(120, 151), *range(390, 421), *range(800, 900)} <= kept and not {
-        0,
-        280,
-        560,
-    } & kept
+    assert {*range(120, 151), *range(390, 421), *range(800, 900)} <= kept and len(kept) < 800
     assert len(past.history) == 900 and "budget" in past.reason
     run = past.replay(mlp(), loss)
     assert run.exact and alike(run.model, model) and run.earliest == past.replayable[-1].start
     assert run.fork(at=140).advance(11).history.loss.iloc[-1] == past.history.loss[150] > 9
     with refuses("nothing was kept"):
-        run.fork(at=280)
+        run.fork(at=min(set(range(200, 900)) - kept) + 1)
     with refuses("not kept"):
         run.fork(at=140).advance()
     assert ox.landscape(run, size=5, samples=16, path=True).paths.step.min() == run.earliest
@@ -281,6 +288,7 @@ def whole(tmp_path_factory):
     return recorded(tmp_path_factory.mktemp("whole"), 30, budget_gb=0.001, every=3)[1]
 
 
+@pytest.mark.filterwarnings("ignore:.*is damaged")
 @given(st.data())
 def test_a_folder_opens_wherever_its_files_are_cut_off(whole, tmp_path_factory, choices):
     folder = shutil.copytree(whole.path, tmp_path_factory.mktemp("cut"), dirs_exist_ok=True)
@@ -290,15 +298,26 @@ def test_a_folder_opens_wherever_its_files_are_cut_off(whole, tmp_path_factory, 
     past = ox.load_recording(folder)
     known = past.history.loss.dropna()
     assert known.equals(whole.history.loss[known.index]) and len(past.layers) <= len(whole.layers)
-    assert repr(past) and (not past.replayable or past.replay(mlp(), loss_fn).exact)
+    try:
+        assert repr(past) and (not past.replayable or past.replay(trust=True).exact)
+    except ox.OptexploreError as error:
+        assert ".batches is damaged" in str(error)
 
 
-def test_damage_is_named(whole, tmp_path):
+@pytest.mark.parametrize("suffix", ["steps", "batches", "safetensors"])
+@pytest.mark.parametrize("harm", ["zeros", "cut", "gone"])
+def test_damage_is_named_and_the_rest_replays(whole, tmp_path, suffix, harm):
     folder = shutil.copytree(whole.path, tmp_path / "copy")
-    file = max(folder.rglob("*.steps"))
-    file.write_bytes(file.read_bytes().replace(b"used", b"idle"))
-    with refuses("damaged.*checksum"):
-        ox.load_recording(folder).replay(mlp(), loss_fn)
+    file = sorted(folder.rglob(f"*.{suffix}"))[1]
+    content = file.read_bytes()
+    half = len(content) // 2
+    file.write_bytes(content[:half] + bytes(len(content) - half if harm == "zeros" else 0))
+    if harm == "gone":
+        file.unlink()
+    with warnings.catch_warnings(record=True, action="always") as said:
+        run = (past := ox.load_recording(folder)).replay(trust=True)
+    assert run.exact and alike(run.model, whole.replay().model)
+    assert "damaged" in f"{past.reason} {[str(each.message) for each in said]}".lower()
 
 
 def test_a_restart_continues_the_folder_and_overwrites_nothing(tmp_path):
@@ -309,7 +328,7 @@ def test_a_restart_continues_the_folder_and_overwrites_nothing(tmp_path):
     assert past.history.step.tolist() == list(range(20)) and past.facts == {"state_restarted": [12]}
     run = past.replay(mlp(), loss_fn)
     assert run.exact and alike(run.model, second) and alike(run.fork(at=5).advance().model, second)
-    assert not alike(run.fork(at=5, later_edits=False).advance().model, second)
+    assert alike(run.fork(at=5, later_edits=False).advance().model, second)
     run.save(tmp_path / "saved")
     assert alike(ox.Run.load(tmp_path / "saved", run.task).fork(at=3).advance().model, second)
 

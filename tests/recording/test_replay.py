@@ -32,7 +32,7 @@ OPTIMIZERS |= {
 def test_any_optimizer_from_any_snapshot(tmp_path, name):
     model, past = recorded(tmp_path, make=OPTIMIZERS[name], budget_gb=0.0008)
     run = past.replay(mlp(), loss_fn)
-    assert len(past.shelf.kept) > 2 and run.exact and run.checked == [range(20)]
+    assert len(past.index.checkpoints) > 2 and run.exact and run.checked == [range(20)]
     assert alike(run.model, model) and alike(run.fork(at=3).advance().model, model)
 
 
@@ -209,7 +209,7 @@ def test_a_script_that_diverged_gives_a_diverged_run(tmp_path):
 def test_with_no_time_to_check_only_the_last_stretch_is(tmp_path):
     model, past = recorded(tmp_path, budget_gb=0.0008)
     run = past.replay(mlp(), loss_fn, seconds=0)
-    assert run.checked == [past.shelf.kept[-1].steps] and alike(run.model, model)
+    assert run.checked == [past.index.checkpoints[-1].steps] and alike(run.model, model)
     assert np.allclose(run.history.loss, past.history.loss) and run.fork(at=1).advance().exact
 
 

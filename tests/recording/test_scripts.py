@@ -104,7 +104,7 @@ def test_other_trainers(tmp_path, options):
     assert "compute_loss" not in vars(trainer) and ox.load_recording(tmp_path).status == "finished"
 
 
-def test_a_trainer_with_its_own_loss_asks_for_it(tmp_path):
+def test_a_trainer_with_its_own_loss(tmp_path):
     import transformers
 
     def loss_fn(model, batch):
@@ -117,8 +117,7 @@ def test_a_trainer_with_its_own_loss_asks_for_it(tmp_path):
     scripts.under_trainer(
         tmp_path, bool, WithBatchNorm, IMAGES, Own, bf16=False, eval_strategy="no"
     )
-    with refuses("loss of its own"):
-        ox.load_recording(tmp_path).replay(WithBatchNorm())
+    assert ox.load_recording(tmp_path).replay(WithBatchNorm()).exact
     assert ox.load_recording(tmp_path).replay(WithBatchNorm(), loss_fn).exact
 
 
