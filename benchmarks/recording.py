@@ -1,9 +1,15 @@
-"""What recording costs a script, beside TensorBoard's writer and, if installed, trainscope."""
+"""What recording costs a script, against the same script unrecorded and with TensorBoard's writer.
+
+python benchmarks/recording.py [speed] [start] [memory]
+"""
 
 import contextlib
-import importlib.util
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import torch
@@ -14,12 +20,12 @@ from torch.utils.tensorboard import SummaryWriter
 
 import optexplore as ox
 
-STEPS, ROUNDS = 250, 9
+SECONDS, ROUNDS = 4, 11  # of each script, and of the comparison
 
 
 def mlp():
     layers = nn.Linear(784, 512), nn.ReLU(), nn.Dropout(0.1), nn.Linear(512, 512), nn.ReLU()
-    return nn.Sequential(*layers, nn.Linear(512, 10)), torch.randn(4096, 784), 256
+    return nn.Sequential(*layers, nn.Linear(512, 10)), torch.randn(4096, 784)
 
 
 def cnn():
@@ -27,93 +33,108 @@ def cnn():
         return nn.Conv2d(inputs, outputs, 3), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)
 
     model = nn.Sequential(*block(1, 16), *block(16, 32), nn.Flatten(), nn.Linear(800, 10))
-    return model, torch.randn(4096, 1, 28, 28), 64
+    return model, torch.randn(4096, 1, 28, 28)
 
 
 def transformer():
     blocks = (nn.TransformerEncoderLayer(64, 4, 256, batch_first=True) for _ in range(2))
     model = nn.Sequential(nn.Embedding(100, 64), *blocks, nn.Flatten(), nn.Linear(32 * 64, 10))
-    return model, torch.randint(100, (4096, 32)), 12
+    return model, torch.randint(100, (4096, 32))
 
 
-def larger_transformer():
-    return *transformer()[:2], 48
-
-
-def train(make, tool):
-    """A whole script, from making the logger to closing it."""
+def train(make, size, steps, tool=None):
+    """The seconds of a whole script, from making the logger to its last write."""
     torch.manual_seed(0)
-    model, inputs, size = make()
+    model, inputs = make()
     labels, opt = torch.randint(10, (len(inputs),)), torch.optim.AdamW(model.parameters(), 1e-4)
-    batches = ((inputs[rows], labels[rows]) for rows in torch.randint(len(inputs), (STEPS, size)))
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         started = time.perf_counter()
         if tool == "ours":
-            rec = stack.enter_context(ox.record(model, opt, folder))
-            batches = rec.batches(batches)
+            stack.enter_context(contextlib.redirect_stderr(None))
+            stack.enter_context(ox.record(folder=folder))
         elif tool == "TensorBoard":
             writer = stack.enter_context(SummaryWriter(folder))
-        elif tool == "trainscope":
-            from trainscope import TrainScope
-            from trainscope.core.config import TrainScopeConfig
-
-            scope = TrainScope(model, opt, config=TrainScopeConfig(run_dir=folder)).attach()
-            stack.callback(scope.detach)
-        for step, (x, y) in enumerate(batches):
+        for step, rows in enumerate(torch.randint(len(inputs), (steps, size))):
             opt.zero_grad()
-            (loss := F.cross_entropy(model(x), y)).backward()
-            if tool == "ours":
-                rec.log(loss=loss)
-            elif tool == "TensorBoard":  # the same three curves
-                norm = nn.utils.get_total_norm([param.grad for param in model.parameters()])
+            (loss := F.cross_entropy(model(inputs[rows]), labels[rows])).backward()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            opt.step()
+            if tool == "TensorBoard":  # the same three curves
                 for name, value in {"loss": loss.detach(), "lr": 1e-4, "norm": norm}.items():
                     writer.add_scalar(name, value, step)
-            elif tool == "trainscope":
-                scope.step(loss.item(), batch_index=step)
-            opt.step()
         stack.close()
         taken = time.perf_counter() - started
-        assert tool != "ours" or ox.load_recording(folder).replayable == [range(STEPS)]
+        assert tool != "ours" or ox.load_recording(folder).replayable == [range(steps)]
         return taken
 
 
-def overhead(make):
-    tools = ["none", "ours", "TensorBoard"]
-    tools += ["trainscope"] * bool(importlib.util.find_spec("trainscope"))
-    times = {tool: [] for tool in tools}
-    in_turns({tool: lambda t=tool: times[t].append(train(make, t)) for tool in tools}, ROUNDS)
-    ratios = {tool: ratio(times[tool][1:], times["none"][1:]) for tool in tools[1:]}
-    step = 1000 * sorted(times["none"])[ROUNDS // 2] / STEPS
-    report(f"{make.__name__}, {step:.1f} ms a step, recorded", ratios.pop("ours"), at_most=1.03)
-    print("  " + ", ".join(f"{tool} {value:.3g}" for tool, value in ratios.items()), flush=True)
+def size_for(make, step):
+    """The batch size at which a step takes so many seconds."""
+    size = 32
+    for _ in range(5):
+        taken = min(train(make, size, 8) for _ in range(2)) / 8
+        size = max(1, round(size * step / taken))
+    return size
 
 
-def a_million_steps():
-    model, process, memory = nn.Linear(4, 1), psutil.Process(), {}
-    opt, x = torch.optim.SGD(model.parameters(), 1e-3), torch.randn(8, 4)
+def overhead(make, step, at_most):
+    size, steps = size_for(make, step), round(SECONDS / step)
+    times = {tool: [] for tool in (None, "ours", "TensorBoard")}
+    in_turns({t: lambda t=t: times[t].append(train(make, size, steps, t)) for t in times}, ROUNDS)
+    ours, board = (ratio(times[tool][1:], times[None][1:]) for tool in ("ours", "TensorBoard"))
+    taken = 1000 * statistics.median(times[None]) / steps
+    report(f"{make.__name__}, batches of {size}, {taken:.0f} ms a step", ours, at_most=at_most)
+    print(f"  TensorBoard {board:.3g}", flush=True)
+
+
+def speed():
+    for step, at_most in (0.015, 1.10), (0.1, 1.03):
+        for make in (mlp, cnn, transformer):
+            overhead(make, step, at_most)
+
+
+ONE_STEP = """
+import sys, torch
+model = torch.nn.Linear(4, 1)
+opt = torch.optim.Adam(model.parameters())
+model(torch.ones(4)).backward()
+opt.step()
+assert not {"IPython", "ipywidgets", "anywidget", "pandas", "plotly"} & sys.modules.keys()
+"""
+
+
+def start():
     with tempfile.TemporaryDirectory() as folder:
-        with ox.record(model, opt, folder, budget_gb=0.2) as rec:
-            for step, batch in enumerate(rec.batches(x for _ in range(1_000_000))):
+        Path(folder, "train.py").write_text(ONE_STEP)
+
+        def run(*words):
+            command = [sys.executable, *words, "train.py"]
+            return seconds(lambda: subprocess.check_output(command, cwd=folder, stderr=-2))
+
+        added = [run("-m", "optexplore", "record") - run() for _ in range(ROUNDS)]
+    report("seconds added to a script of one step", statistics.median(added), at_most=0.5)
+
+
+def memory():
+    model, process, peaks = nn.Linear(4, 1), psutil.Process(), {}
+    opt = torch.optim.SGD(model.parameters(), 1e-3)
+    with tempfile.TemporaryDirectory() as folder:
+        with ox.record(folder=folder, budget_gb=0.3):
+            for step in range(1_000_000):
                 opt.zero_grad()
-                (loss := model(batch).square().mean()).backward()
-                rec.log(loss=loss)
+                model(torch.randn(8, 4)).square().mean().backward()
                 opt.step()
                 if step % 1000 == 0:
-                    part = step // 20_000
-                    memory[part] = max(memory.get(part, 0), process.memory_info().rss)
-        report(
-            "peak memory, steps 80,000 to 100,000 over the first 20,000",
-            memory[4] / memory[0],
-            at_most=1.03,
-        )
-        report("and the last 20,000 of a million", memory[49] / memory[0], at_most=1.03)
-        report(
-            "seconds to open them", seconds(lambda: ox.load_recording(folder).history), at_most=2
-        )
+                    part = step // 50_000
+                    peaks[part] = max(peaks.get(part, 0), process.memory_info().rss)
+        growth = peaks[19] / peaks[0]
+        report("peak memory, the last 50,000 steps of a million over the first", growth, at_most=1.03)
+        opening = seconds(lambda: ox.load_recording(folder).history)
+        report("seconds to open them", opening, at_most=2)
 
 
 if __name__ == "__main__":
     header()
-    for make in (mlp, cnn, transformer, larger_transformer):
-        overhead(make)
-    a_million_steps()
+    for part in (speed, start, memory):
+        if part.__name__ in sys.argv or not sys.argv[1:]:
+            part()

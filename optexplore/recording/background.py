@@ -110,6 +110,8 @@ class Background:
         self.writer, self.fuse, self.budget, self.keeps = writer, fuse, 0, True
         self.requests, self.waiting = deque[Any](), 0  # and the bytes that are not yet written
         self._spikes, self._evaluations, self._feedback = SpikeFinder(), Evaluations(), Feedback()
+        self._repeats: dict[int, int] = {}  # of pieces with the same lines, which are only sampled
+        self._losses: list[tuple[int, float]] = []  # that are yet to be searched for spikes
         self._items, self._fresh = deque[Item](), list[Item]()
         self._arriving = deque[tuple[list[Any], list[Item]]]()
         asked = writer.folder / STEERING
@@ -181,7 +183,9 @@ class Background:
             else:
                 writer.event(item)
         self._write_frame(pieces)
-        losses = [(step, value) for step, key, value in rows if key == "_loss"]
+        self._losses += [(step, value) for step, key, value in rows if key == "_loss"]
+        is_due = len(self._losses) > 256 or writer.used > self.budget or self._closed.is_set()
+        losses, self._losses = (self._losses, []) if is_due else ([], self._losses)
         for event in [*self._spikes.hear(losses), *self._feedback.news()]:
             writer.event({"step": step} | event)
         writer.numbers("layers", (row for row in rows if isinstance(row[1], tuple)))
@@ -201,7 +205,12 @@ class Background:
         if piece.checksum is not None:
             piece.checksum = checksum(piece.checksum)
             rows += [(piece.step, "_checksum", piece.checksum)] * ("main" in piece.about)
-        if losses := [call for call in piece.calls if call.role == "loss"]:
+        lines = hash(tuple(call.line for call in piece.calls if call.mode.grad))
+        self._repeats[lines] = count = self._repeats.get(lines, 0) + 1
+        is_due = (
+            count < 32 or not count % 15 or len(self._feedback.heard) > len(self._feedback.reads)
+        )
+        if is_due and (losses := [call for call in piece.calls if call.role == "loss"]):
             made = producers(piece.calls)
             leading = ancestors([call.number for call in losses], made)
             self._feedback.trained(

@@ -71,7 +71,9 @@ def _examples(stored: Stored, draw: Draw | None) -> Iterator[Any]:
     elif stored.blob and stored.blob.size and stored.part != "whole":
         content, count = memoryview(stored.blob.content), stored.layout.shape[0]
         size = len(content) // count
-        yield from (digest_of(content[row * size :][:size]) for row in range(min(count, 4096)))
+        yield from (
+            digest_of(content[row * size : (row + 1) * size]) for row in range(min(count, 4096))
+        )
 
 
 @dataclass
@@ -88,12 +90,13 @@ class Evaluations:
 
     def __init__(self) -> None:
         self.training: list[Call] = []  # those that led to the latest loss
-        self.examples: set[Any] = set()
+        self.examples, self._count = set[Any](), 0
         self._verdicts: dict[bytes, bool] = {}
 
     def trained(self, calls: list[Call]) -> None:
         self.training = calls
-        if len(self.examples) < 20_000 and (first := _first_input(calls)):
+        if self._count < 20_000 and (first := _first_input(calls)):
+            self._count += first[0].layout.shape[0]
             self.examples.update(_examples(*first))
             if first[0].blob:
                 self._verdicts[first[0].blob.digest] = True

@@ -101,6 +101,8 @@ def sort(function: Any) -> Function:
         torch.Tag.nondeterministic_seeded in tags
         if builtin
         else not name.startswith("torch.Tensor.")
+        and not word.endswith(("loss", "entropy", "softmax"))
+        or "gumbel" in word
     )
     return Function("call", name, writes and word != "requires_grad_", draws)
 
@@ -979,7 +981,7 @@ class Hooks:
             if (call := stepping.call) is not None and call.number and self.steps.follows:
                 with self.tracing:
                     end = self.tracer.begin("stepped", (), {})
-                    end.seen.watched = call.seen.watched
+                    end.seen.called = call.seen.called
                     self.tracer.end(end, None)
             else:
                 self._end(call, None)

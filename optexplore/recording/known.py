@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .attributes import Attributes
+from .attributes import Attributes, Glance
 from ..store.tensors import Blob
 
 GRADIENT = 1  # it was made from a gradient
@@ -53,7 +53,7 @@ class Entry(weakref.ref[Any]):
     memory: Memory  # if it is a tensor
     lasts = False  # whether snapshots hold it
     attributes: Attributes | None = None
-    layers: "tuple[int, list[Entry]] | None" = None  # a module's, and when they were listed
+    glance: tuple[int, Glance] | None = None  # at a module's layers, and when they were listed
     optimizers: "tuple[Entry, ...]" = ()  # that a function can reach
 
 

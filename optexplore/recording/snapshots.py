@@ -11,6 +11,7 @@ import gc
 import json
 import time
 from collections.abc import Callable, Iterable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -41,7 +42,8 @@ class Census:
         while waiting:
             waiting += (children := type.__subclasses__(waiting.pop()))
             kinds.update(children)
-        found = [each for each in gc.get_objects() if type(each) in kinds]
+        everything = gc.get_objects()
+        found = list(compress(everything, map(kinds.__contains__, map(type, everything))))
         self._spent += time.monotonic() - started
         return found
 

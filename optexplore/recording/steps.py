@@ -95,7 +95,7 @@ def _is_blank(opt: Any) -> bool:
     first = next((state for state in opt.state.values() if isinstance(state, dict) and state), None)
     count = None if first is None else first.get("step")
     return first is None or (
-        count is not None and getattr(count, "is_cpu", True) and bool(count == 0)
+        count is not None and getattr(count, "is_cpu", True) and float(count) == 0
     )
 
 

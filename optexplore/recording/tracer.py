@@ -8,7 +8,7 @@ __all__ = ['Seen', 'tensors_among', 'Tracer']
 # %% ../../nbs/recording/tracer.ipynb #b95c87f9
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch import nn
 
 from ..optim.wrappers import bare
 from . import sites
-from .attributes import Attributes, attributes_of
+from .attributes import Attributes, Glance, attributes_of
 from .batches import Draw, Tags
 from .calls import Call, Mode, results_in
 from .copies import Copies, Generators, state_as_bytes
@@ -46,7 +46,7 @@ class Seen:
     constants: list[tuple[Stored, Draw | None]] = field(default_factory=list)
     untracked: list[Any] = field(default_factory=list)  # the storages of those
     writes: list[Memory] = field(default_factory=list)
-    watched: list[Entry] = field(default_factory=list)  # whose attributes it may change
+    called: Entry | bool = False  # the object whose code it runs, or True if that could be any
     random: dict[str, Any] | None = None  # the generators before it
     outside: Outside | None = None
     taint: int = 0
@@ -144,8 +144,8 @@ class Tracer:
             entry = self.known.entries.get(id(tensor)) or self._unknown(tensor, adopt=True)
             seen.writes += [entry.memory] if entry else []
         if opaque or role == "update":
-            seen.watched = self._watched(_called(function, args))
-            self.follow_attributes(seen.watched)
+            seen.called = self._entry_for(_called(function, args))
+            self.follow_attributes(self._watched(seen.called))
         call.args = [self.encode(value, call) for value in args]
         call.kwargs = {name: self.encode(value, call) for name, value in kwargs.items()}
         if self._unsaved is not None and (
@@ -157,7 +157,7 @@ class Tracer:
             seen.taint = GRADIENT
         elif seen.taint & GRADIENT or seen.writes:
             call.role = role or self._role_of_write(call)
-        if draws or opaque:
+        if draws or (opaque and not _is_torchs_optimizer(seen.called)):
             seen.random = self.generators.states(opaque)
         seen.helpers = self.count - count
         return call
@@ -182,10 +182,10 @@ class Tracer:
                 self.frozen.append(seen.outside)
         for number, tensor in enumerate(tensors, call.number):
             self._result(call, number, tensor)
-        for entry in seen.watched:
+        for entry in self._watched(seen.called):
             for name in entry.attributes.changes() if entry.attributes else ():
                 self._fetch(entry, name)
-        seen.untracked, seen.watched, seen.random = [], [], None
+        seen.untracked, seen.random = [], None
 
     def append(self, call: Call, results: int = 0) -> None:
         call.number, call.results = self.next, results
@@ -208,8 +208,8 @@ class Tracer:
             self.add("torch.clear_autocast_cache")
 
     def _mode(self, opaque: bool) -> Mode:
-        grad, casts = torch.is_grad_enabled(), []
-        for kind in ("cpu", *{device.type for device in self.generators.devices.values()}):
+        grad, casts, devices = torch.is_grad_enabled(), [], self.generators.devices
+        for kind in ("cpu", *{each.type for each in devices.values()}) if devices else ("cpu",):
             if torch.is_autocast_enabled(kind):
                 casts.append((kind, str(torch.get_autocast_dtype(kind))))
         without = [name for name, is_on in _KERNELS.items() if not is_on()] if opaque else ()
@@ -693,30 +693,32 @@ class Tracer:
 
     # Attributes
 
-    def _watched(self, called: Any) -> list[Entry]:
-        """The objects whose attributes can matter to a call."""
-        known = self.known
-        if isinstance(called, _OBJECTS) and id(called) not in known.entries:
+    def _entry_for(self, called: Any) -> Entry | bool:
+        if isinstance(called, _OBJECTS) and id(called) not in self.known.entries:
             self.introduce(called)
-        if isinstance(called, torch.amp.GradScaler):
-            return []
-        if isinstance(called, torch.optim.Optimizer):
-            inner = (called, getattr(called, "backend", None))
-            parts = [entry for each in inner if (entry := known.entries.get(id(each))) is not None]
-        elif isinstance(called, nn.Module):
-            entry = known.entries[id(called)]
-            if entry.layers is None or entry.layers[0] != self.structure:
-                layers = (known.entries.get(id(layer)) for layer in called.modules())
-                entry.layers = (
-                    self.structure,
-                    [each for each in layers if each is not None and each is not entry],
-                )
-            parts = [entry, *entry.layers[1]]
-        else:
-            return [entry for entry in known.lasting.copy().values() if entry.attributes]
+        if isinstance(called, nn.Module | torch.optim.Optimizer):
+            return self.known.entries[id(called)]
+        return not isinstance(called, torch.amp.GradScaler)
+
+    def _watched(self, called: Entry | bool) -> Iterator[Entry]:
+        """The objects whose attributes can matter to a call, and may have changed."""
+        known = self.known
+        if isinstance(called, bool):
+            yield from known.lasting.copy().values() if called else ()
+            return
+        if not isinstance(owner := called(), nn.Module):
+            inner = (known.entries.get(id(each)) for each in (owner, getattr(owner, "backend", 0)))
+            yield from (entry for entry in inner if entry is not None)
+        elif not (
+            called.glance and called.glance[0] == self.structure and called.glance[1].is_unchanged()
+        ):
+            found = (known.entries.get(id(layer)) for layer in owner.modules())
+            yield from (layers := [entry for entry in found if entry is not None])
+            watched = [e.attributes for e in layers if e.attributes and e() is not None]
+            called.glance = self.structure, Glance(watched)
         if len(self._loose) > 64:
             self._loose = {n: entry for n, entry in self._loose.items() if n in known.lasting}
-        return [*parts, *self._loose.values()]
+        yield from list(self._loose.values())
 
     def follow_attributes(self, entries: Iterable[Entry] | None = None) -> None:
         """Note what the script has changed in some objects, or in all."""
@@ -753,6 +755,13 @@ def _called(function: str, args: list[Any]) -> Any:
     if function == "method":
         return next((each for each in args if isinstance(each, torch.optim.Optimizer)), args[0])
     return args[0] if function == "call" else None
+
+
+def _is_torchs_optimizer(called: Entry | bool) -> bool:
+    """Those draw no random numbers."""
+    opt: Any = not isinstance(called, bool) and called()
+    is_torchs = type(opt).__module__.startswith("torch.optim.") and hasattr(opt, "param_groups")
+    return is_torchs and not (opt._optimizer_step_pre_hooks or opt._optimizer_step_post_hooks)
 
 
 def _fills_its_storage(tensor: torch.Tensor) -> bool:

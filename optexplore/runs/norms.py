@@ -59,6 +59,8 @@ def unscaled_norm(opt: torch.optim.Optimizer) -> Scalar:
 # %% ../../nbs/runs/norms.ipynb #61cb7d99
 def length(tensor: torch.Tensor) -> torch.Tensor:
     dense = tensor.detach().to_dense()
+    if dense.is_cpu and dense.dtype is torch.float32 and dense.numel() > 20_000:
+        return (flat := dense.reshape(-1)).dot(flat).sqrt()
     return torch.linalg.vector_norm(dense, dtype=torch.promote_types(dense.dtype, torch.float32))
 
 
