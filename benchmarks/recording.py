@@ -128,7 +128,9 @@ def memory():
                     part = step // 50_000
                     peaks[part] = max(peaks.get(part, 0), process.memory_info().rss)
         growth = peaks[19] / peaks[0]
-        report("peak memory, the last 50,000 steps of a million over the first", growth, at_most=1.03)
+        report(
+            "peak memory, the last 50,000 steps of a million over the first", growth, at_most=1.03
+        )
         opening = seconds(lambda: ox.load_recording(folder).history)
         report("seconds to open them", opening, at_most=2)
 

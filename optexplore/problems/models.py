@@ -7,6 +7,8 @@ __all__ = ['LayerModes', 'rider_of', 'learnable', 'modules_of', 'copy_module', '
 
 # %% ../../nbs/problems/models.ipynb #0bf8edc9
 import copy
+import functools
+import types
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -44,6 +46,22 @@ def modules_of(model: nn.Module) -> dict[str, nn.Module]:
     return {**dict(learnable(model).named_modules()), "": model}
 
 # %% ../../nbs/problems/models.ipynb #3a98821a
+def _holds_a_layer(function: types.FunctionType) -> bool:
+    try:
+        held = [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:  # a variable has no value yet
+        return False
+    return any(isinstance(each, nn.Module | nn.Parameter) for each in held)
+
+
+def _with_new_cells(old: types.FunctionType) -> types.FunctionType:
+    """`deepcopy` would leave `self.mlp = lambda x: self.fc(x)` calling the original's layer."""
+    cells = tuple(types.CellType(cell.cell_contents) for cell in old.__closure__ or ())
+    new = types.FunctionType(old.__code__, old.__globals__, None, old.__defaults__, cells)
+    new.__kwdefaults__ = old.__kwdefaults__
+    return functools.update_wrapper(new, old)  # type: ignore[return-value]
+
+
 def copy_module(
     model: nn.Module,
     rider: tuple[str, nn.Module | None] | None = None,
@@ -55,10 +73,19 @@ def copy_module(
     held = [v for module in modules for v in vars(module).values() if isinstance(v, torch.Tensor)]
     ready: dict[int, Any] = {id(each): each.detach().clone() for each in held if not each.is_leaf}
     ready |= {id(param): nn.Parameter(param.data, requires_grad=False) for param in shared}
+    closures = {
+        value: _with_new_cells(value)
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, types.FunctionType) and _holds_a_layer(value)
+    }
+    ready |= {id(old): new for old, new in closures.items()}
     try:
         twin, criterion = copy.deepcopy((model, criterion), ready)
     except (TypeError, RuntimeError) as error:
         raise OptexploreError(f"The model cannot be copied: {error}", "model") from error
+    for cell in (cell for new in closures.values() for cell in new.__closure__ or ()):
+        cell.cell_contents = ready.get(id(cell.cell_contents), cell.cell_contents)
     vars(twin).pop(_RIDER, None)
     if criterion is not None:
         vars(twin)[_RIDER] = (mark, criterion)
@@ -67,8 +94,7 @@ def copy_module(
         recurrent.flatten_parameters()  # cuDNN wants them in one block, which a copy is not
     for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
         for hook in (theirs._backward_hooks or {}).values() if ours.requires_grad else ():
-            if not hasattr(hook, "only_watches"):  # as a recorder's does
-                ours.register_hook(hook)  # such as a pruning mask; `deepcopy` drops them
+            ours.register_hook(hook)  # such as a pruning mask; `deepcopy` drops them
     return twin
 
 # %% ../../nbs/problems/models.ipynb #d9f31ec8

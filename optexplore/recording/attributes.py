@@ -9,7 +9,7 @@ __all__ = ['LONGEST', 'attributes_of', 'assign', 'Attributes', 'Glance']
 import dis
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import chain, compress
@@ -91,7 +91,7 @@ class Attributes:
     def __init__(self, owner: Any) -> None:
         self.owner = weakref.ref(owner)
         self._by_name: dict[str, list[int]] = {}
-        self.version = 0  # which rises whenever a change is found, or an item has gone
+        self.version = 0  # which rises whenever a change is found
         self._remember(attributes_of(owner))
 
     def changes(self) -> list[str]:
@@ -120,19 +120,15 @@ class Attributes:
             name: [id(item) for item in items if not isinstance(item, _NESTS)]
             for name, items in flat.items()
         }
-        self._gone: set[str] = set()
-        self._held, self.version = list(_holding(flat, self._lost)), self.version + 1
-
-    def _lost(self, name: str, _: object) -> None:
-        self._gone.add(name)
-        self.version += 1
+        self._gone: dict[str, Any] = {}
+        self._held, self.version = list(_holding(flat, self._gone)), self.version + 1
 
 
-def _holding(flat: dict[str, list[Any]], lost: Callable[[str, Any], None]) -> Iterator[Any]:
+def _holding(flat: dict[str, list[Any]], gone: dict[str, Any]) -> Iterator[Any]:
     for name, items in flat.items():
         for item in items:
             if type(item).__weakrefoffset__ and not isinstance(item, _NESTS):
-                yield weakref.ref(item, partial(lost, name))
+                yield weakref.ref(item, partial(gone.__setitem__, name))
             elif not isinstance(item, _NESTS):
                 yield item
 
@@ -153,7 +149,8 @@ class Glance:
 
     def is_unchanged(self) -> bool:
         try:
-            return self._take() == self._taken
+            has_lost = any(map(attrgetter("_gone"), self.watched))
+            return not has_lost and self._take() == self._taken
         except TypeError:  # an object has gone, or something else is where a dict was
             return False
 

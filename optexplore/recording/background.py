@@ -208,7 +208,10 @@ class Background:
         lines = hash(tuple(call.line for call in piece.calls if call.mode.grad))
         self._repeats[lines] = count = self._repeats.get(lines, 0) + 1
         is_due = (
-            count < 32 or not count % 15 or len(self._feedback.heard) > len(self._feedback.reads)
+            count < 32
+            or not count % 15
+            or self._evaluations.wants_more
+            or len(self._feedback.heard) > len(self._feedback.reads)
         )
         if is_due and (losses := [call for call in piece.calls if call.role == "loss"]):
             made = producers(piece.calls)

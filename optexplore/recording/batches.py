@@ -10,6 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any, Generic, TypeVar, cast
 
@@ -56,7 +57,6 @@ _REORDERING = {
 
 
 class Tag(weakref.ref[torch.Tensor]):
-    key: int
     draw: Draw | None
     outside: Outside | None
 
@@ -70,8 +70,8 @@ class Tags:
     def put(self, tensor: torch.Tensor, draw: Draw | None, outside: Outside | None = None) -> None:
         key = _address(tensor)
         if (old := self.tags.get(key)) is None or old.draw is not draw or old.outside != outside:
-            tag = self.tags[key] = Tag(tensor, self._gone)
-            tag.key, tag.draw, tag.outside = key, draw, outside
+            tag = self.tags[key] = Tag(tensor, partial(self.tags.pop, key))
+            tag.draw, tag.outside = draw, outside
 
     def put_on_batch(self, batch: object, draw: Draw) -> None:
         for tensor in tensors_in(batch, objects=True):
@@ -92,10 +92,6 @@ class Tags:
         for tensor in result if isinstance(result, tuple | list) else [result]:
             if isinstance(tensor, torch.Tensor) and (draw or outside):
                 self.put(tensor, draw, outside)
-
-    def _gone(self, tag: Tag) -> None:
-        if self.tags.get(tag.key) is tag:
-            del self.tags[tag.key]
 
 
 def _address(tensor: torch.Tensor) -> int:

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['BY_HAND', 'Mode', 'Call', 'stem_of', 'tagged', 'arguments_of', 'producers', 'ancestors', 'Piece', 'packed',
-           'unpacked', 'results_in', 'gradients_of', 'backpropagated', 'function_named', 'name_of', 'holding']
+           'unpacked', 'results_in', 'wants_gradient', 'gradients_of', 'backpropagated', 'function_named', 'name_of',
+           'holding']
 
 # %% ../../nbs/recording/calls.ipynb #f84a7ed4
 import pkgutil
@@ -92,8 +93,8 @@ def arguments_of(call: Call) -> list[Any]:
 
 
 def producers(calls: Iterable[Call]) -> dict[int, Call]:
-    """The call that gave each number. Objects are left out, since they last."""
-    made = (call for call in calls if call.function != "define")
+    """The call that gave each number. Objects last, so only those made of results count."""
+    made = (call for call in calls if call.function != "define" or call.role)
     return {call.number + index: call for call in made for index in range(call.results or 1)}
 
 
@@ -159,6 +160,12 @@ def results_in(value: Any, depth: int = 6) -> list[torch.Tensor]:
     return [tensor for item in value for tensor in results_in(item, depth - 1)]
 
 # %% ../../nbs/recording/calls.ipynb #8beca30d
+def wants_gradient(tensor: torch.Tensor) -> bool:
+    """Whether it is a leaf that trains. A view of one is not, and may raise if it is asked."""
+    base = tensor._base
+    return tensor.requires_grad and (base is None or not base.requires_grad) and tensor.is_leaf
+
+
 def gradients_of(args: Any, kwargs: Any, result: Any) -> list[tuple[Any, Any]]:
     """Each input of a call to `torch.autograd.grad`, with its gradient."""
     return list(zip(results_in(args[1:2] or kwargs["inputs"]), result, strict=True))

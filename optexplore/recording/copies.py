@@ -10,6 +10,7 @@ import ctypes
 import random
 import weakref
 from array import array
+from functools import partial
 from typing import Any
 
 import msgpack
@@ -35,7 +36,7 @@ class Copies:
         self.keeps, self.size = True, 0  # the bytes of this segment's constants
         self.streams: set[Any] = set()  # on which copies from a card have been queued
         self._had: set[bytes] = set()
-        self._held = weakref.WeakValueDictionary[bytes, Blob]()
+        self._held = dict[bytes, weakref.ref[Blob]]()
         self._remote: dict[int, tuple[Any, int, Blob]] = {}
 
     def begin_segment(self) -> None:
@@ -57,10 +58,11 @@ class Copies:
 
     def blob(self, content: Any, lasting: bool = False) -> Blob:
         digest = digest_of(content)
-        if (blob := self._held.get(digest)) is None:
+        if (held := self._held.get(digest)) is None or (blob := held()) is None:
             if digest in self._had and not lasting:
                 return Blob(None, digest)
-            blob = self._held[digest] = Blob(bytes(content), digest)
+            blob = Blob(bytes(content), digest)
+            self._held[digest] = weakref.ref(blob, partial(self._held.pop, digest))
             self.size += blob.size
         if not lasting:
             self._had.add(digest)
@@ -78,7 +80,7 @@ class Copies:
     def noted(self, value: Any) -> Any:
         """A number as it is now, without waiting for a device."""
         if not isinstance(value, torch.Tensor):
-            return value
+            return value.item() if isinstance(value, np.ndarray) else value
         return value.item() if value.is_cpu else self.sent(value)
 
     def doubt(self) -> None:
@@ -97,7 +99,7 @@ class Copies:
         self.size += blob.size
         if tensor is not None:
             remote[key] = (
-                weakref.ref(tensor, lambda _: remote.pop(key, None)),
+                weakref.ref(tensor, partial(remote.pop, key)),
                 tensor._version,
                 blob,
             )

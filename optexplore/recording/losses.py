@@ -166,6 +166,7 @@ class RecordedLoss:
             if around.era == era.step
             else {}
         )
+        known = {n: each for n, each in known.items() if n not in made}
         wanted = {
             n
             for call in calls
@@ -180,7 +181,8 @@ class RecordedLoss:
             if c.function == "define" and not (wanted - known.keys()).isdisjoint(c.args[2])
         ]
         defines = [call for call in defines if era.names.keys().isdisjoint(call.args[2])]
-        own = {n for call in defines for n in call.args[2]}
+        defines = [call for call in defines if call not in calls]
+        own = {n for c in [*defines, *calls] if c.function == "define" for n in c.args[2]}
         if missing := wanted - known.keys() - made.keys() - own:
             parts = {
                 **dict(model.named_modules()),

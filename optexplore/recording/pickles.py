@@ -7,6 +7,7 @@ __all__ = ['UNWATCHED', 'Unfollowable', 'Absent', 'is_left_out', 'is_compiled', 
 
 # %% ../../nbs/recording/pickles.ipynb #b798786d
 import functools
+import importlib
 import inspect
 import io
 import os
@@ -23,7 +24,7 @@ import torch
 from torch import nn
 
 from ..optim.wrappers import is_ours, kinds_of
-from .calls import function_named, name_of
+from .calls import function_named, name_of, wants_gradient
 from .sites import is_users, users_modules
 from ..store.tensors import Layout
 
@@ -151,6 +152,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self.outside.setdefault(id(value), (len(self.outside), value))[0]
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) in weakref.ProxyTypes:
+            return weakref.proxy, (value.__repr__.__self__,)
         if isinstance(value, torch.Tensor):
             self.members.append(value)
             return self._tensor(value)
@@ -175,7 +178,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return (tensor if tensor.is_leaf else tensor.detach()).__reduce_ex__(4)
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Unfollowable(f"a weight is a {type(tensor).__name__}, which cannot be stored")
-        trains = tensor.requires_grad and tensor.is_leaf
+        trains = wants_gradient(tensor)
         cls = type(tensor) if isinstance(tensor, nn.Parameter) else torch.Tensor
         hooks = list((tensor._backward_hooks or {}).values()) if trains else []
         state = vars(tensor), hooks, tensor.grad if trains and self.grads else None
@@ -208,7 +211,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _python_module(self, module: types.ModuleType) -> Any:
         is_own = module.__name__ in cloudpickle.list_registry_pickle_by_value()
         if not is_own and (sys.modules.get(module.__name__) is module or module.__spec__):
-            return NotImplemented
+            return importlib.import_module, (module.__name__,)
         self.members.append(module)
         names = {k: value for k, value in vars(module).items() if not k.startswith("__")}
         return types.ModuleType, (module.__name__,), names, None, None, _finish

@@ -30,6 +30,7 @@ from optexplore.recording.calls import (
     gradients_of,
     holding,
     results_in,
+    tagged,
 )
 from .index import Damaged
 from .interpreter import Interpreter, Source
@@ -122,7 +123,8 @@ class Process:
             for call in calls:
                 makes_weight = call.function == "tensor" and call.args[0] in era.names
                 if makes_weight or (
-                    call.function == "define" and set(call.reads) <= interpreter.known.keys()
+                    call.function == "define"
+                    and set(tagged(call.args[1], "at")) <= interpreter.known.keys()
                 ):
                     interpreter.run(call)
         interpreter.random = random
@@ -399,7 +401,7 @@ class Turn:
         except Exception as error:
             if isinstance(error, OptexploreError):
                 raise
-            if call.role in _NEEDED or call.function == "define":
+            if call.role in _NEEDED:
                 hint = " Its sizes may be fixed by Python's numbers." if self.sizes else ""
                 raise OptexploreError(
                     f"Step {self.step:,} cannot be taken again. The call at {call.place} failed: "

@@ -7,7 +7,6 @@ __all__ = ['T', 'OWN', 'Options', 'place_in_job', 'Recorder', 'record']
 
 # %% ../../nbs/recording/recorder.ipynb #5cd7580f
 import atexit
-import math
 import os
 import shutil
 import sys
@@ -16,9 +15,12 @@ import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import distributed, nn
 
@@ -28,7 +30,7 @@ from ..optim.wrappers import bare, innermost, is_ours
 from ..problems.batches import tensors_in
 from .background import Background, Fuse, say
 from .batches import Batches, Draw
-from .hooks import Hooks
+from .hooks import Hooks, deaf
 from .loggers import Loggers
 from .steps import Steps
 from .tracer import Tracer
@@ -63,7 +65,9 @@ def place_in_job() -> tuple[int, int]:
 def _is_number(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() == 1 and not value.is_complex()
-    return hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1
+    if isinstance(value, np.ndarray | np.generic):
+        return value.size == 1 and value.dtype.kind in "biuf"
+    return isinstance(value, Real | Decimal)
 
 # %% ../../nbs/recording/recorder.ipynb #d06022e6
 class Recorder:
@@ -103,7 +107,7 @@ class Recorder:
     def draw(self, batch: object, rows: list[int] | None = None, context: Any = None) -> None:
         """Note a batch that did not come from `batches`, just before it is used."""
         if (hooks := self._active()) is not None:
-            with hooks.measuring:
+            with deaf(), hooks.measuring:
                 tags = (hooks.tracer.tags.of(tensor) for tensor in tensors_in(batch, objects=True))
                 drawn = next((tag.draw for tag in tags if tag is not None), None)
                 draw = (
@@ -132,7 +136,7 @@ class Recorder:
     def look(self) -> None:
         """Take what a framework has logged now, and not when the next step begins."""
         if (hooks := self._active()) is not None:
-            with hooks.measuring:
+            with deaf(), hooks.measuring:
                 self._loggers.look()
 
     def close(self, error: BaseException | None = None) -> None:
@@ -140,11 +144,10 @@ class Recorder:
         hooks, self._hooks = self._hooks, None
         if hooks is None:
             return
-        hooks.is_listening()  # which notices a step that was cut short
         self._detach(hooks)
         if not self.fuse.blown:
             self._hooks = hooks
-            with hooks.measuring:
+            with deaf(), hooks.measuring:
                 self._loggers.look()
                 hooks.steps.close()
             self._hooks = None
@@ -155,7 +158,7 @@ class Recorder:
         )
         if isinstance(error, SystemExit) and not error.code:
             ending = ""
-        with hooks.measuring:
+        with deaf(), hooks.measuring:
             self._out.put({"kind": "end", "step": hooks.steps.step, "error": ending})
             self._out.release(hooks.tracer.copies.streams, wait=True)
         self._out.close()
@@ -225,15 +228,9 @@ class Recorder:
 
     def _log(self, numbers: dict[str, Any]) -> None:
         if numbers and (hooks := self._active()) is not None:
-            with hooks.measuring:
-                noted = hooks.tracer.copies.noted
-                hooks.steps.log(
-                    {
-                        k: noted(v)
-                        for k, v in numbers.items()
-                        if _is_number(v) and not k.startswith("_")
-                    }
-                )
+            with deaf(), hooks.measuring:
+                kept = {k: v for k, v in numbers.items() if _is_number(v) and k[:1] != "_"}
+                hooks.steps.log({k: hooks.tracer.copies.noted(v) for k, v in kept.items()})
 
     def _steer(self, opt: Any, undo: ExitStack) -> None:
         """Apply what a monitor has asked for. It happens here so that no scheduler is under way."""

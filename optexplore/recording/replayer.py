@@ -213,7 +213,8 @@ class Replayer(Checker):
         for place, each in enumerate(outside):
             if isinstance(each, torch.UntypedStorage):
                 is_shared, whole = id(each) in shared, as_bytes(each)
-                held = torch._lazy_clone(whole) if is_shared else whole.to("cpu", copy=True)
+                home = "meta" if whole.is_meta else "cpu"
+                held = torch._lazy_clone(whole) if is_shared else whole.to(home, copy=True)
                 outside[place], size = (
                     Held(held, each.device, is_shared),
                     size + (0 if is_shared else each.nbytes()),

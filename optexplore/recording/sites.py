@@ -25,7 +25,10 @@ _INSTALLED = (
 
 @cache
 def is_users(file: str) -> bool:
-    return not (file.startswith(_INSTALLED) or "site-packages" in file or "dist-packages" in file)
+    if file.startswith(_INSTALLED) or "site-packages" in file or "dist-packages" in file:
+        return False
+    homes = (Path(each) for each in sys.path[1:] if each and Path(file).is_relative_to(each))
+    return not any(Path(file).parent != home and any(home.glob("*.dist-info")) for home in homes)
 
 
 @cache

@@ -160,18 +160,15 @@ class Steps:
 
     def wants_paths(self) -> bool:
         """Whether a call now might be the first of a step."""
-        return (
-            not self.passes
-            and not self.is_ahead
-            and (self.update is None or self.update.opt is None)
-        )
+        is_between = not self.passes if self.update is None else self.update.opt is None
+        return is_between and not self.is_ahead
 
     def opening(self, path: int, module: Any = None) -> bool:
         """Such a call is coming. Returns whether to follow it."""
         tracer, grad = self.tracer, torch.is_grad_enabled()
         if not self.has_started:
-            is_repeat = id(module) in self._called or not self._called
-            if (module is not None and tracer.is_altered and is_repeat) or (
+            is_repeat = module is not None and id(module) in self._called
+            if (tracer.is_altered and (is_repeat or not tracer.has_a_graph())) or (
                 grad and path in self._paths and self._is_over_limit()
             ):
                 self.start_afresh()
@@ -386,7 +383,7 @@ class Steps:
             self._begin(Update(self.by_hand, list(params.values())), call)
             with norms.as_gradients(self.gradients):
                 self.measure()
-            self.gradients = []
+            self.gradients, self.tracer.keeps_scalars = [], True
         assert self.update is not None
         self.clears += not call.seen.writes  # a new tensor has no gradient yet
         numbers, key = self.update.numbers, f"lr{self.by_hand.suffix}"
@@ -838,6 +835,8 @@ class Steps:
         self._is_whole = False
         tracer.restart()
         self._opened_at, self._mark = None, (0, tracer.count, 0)
+        if not isinstance(error, Exception):  # such as Ctrl-C
+            return self.note("A step was interrupted, and cannot be replayed.", warn=False)
         if isinstance(error, TooLarge):
             tracer.copies.keeps = False
             return self.note(f"It gets curves only, and no replay. {error}")

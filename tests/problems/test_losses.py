@@ -364,3 +364,13 @@ def test_ready_made_batches_are_tested_by_their_rows():
     run_of(ox.Task(classifier(), batches, batches, loss_fn=lambda m, b: m(b[0]).square().mean()), 1)
     with pytest.warns(match="count="):
         run_of(ox.Task(classifier(), batches, batches, loss_fn=masked), 1)
+
+
+def test_a_copy_of_a_model_calls_its_own_layers_through_a_lambda():
+    from optexplore.problems.models import copy_module
+
+    model = torch.nn.ModuleDict({"layer": torch.nn.Linear(2, 1)})
+    model.forward = lambda x: model.layer(x)
+    twin = copy_module(model)
+    twin(torch.ones(2)).backward()
+    assert twin.layer.bias.grad == 1 and model.layer.bias.grad is None

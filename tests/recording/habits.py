@@ -180,6 +180,18 @@ def new_weights_each_step(k):
     return [weights]
 
 
+@habit
+def writes_through_views(k):
+    model = mlp()
+    nn.init.orthogonal_(model[0].weight)
+    opt = torch.optim.SGD(model.parameters(), 0.1 * k)
+    for batch in batches(STEPS):
+        descend(opt, loss_fn(model, batch))
+        with torch.no_grad():
+            model[0].weight[0].zero_()
+    return [model]
+
+
 def with_a_closure(model, opt, steps=STEPS):
     for batch in batches(steps):
 
@@ -487,3 +499,16 @@ def functional_transforms(k):
         adapted = {name: param - 0.1 * slopes[name] for name, param in params.items()}
         descend(opt, loss(adapted, x[8:], y[8:]))
     return [model]
+
+
+@habit
+def inner_steps_on_a_copy(k):
+    def loss(model, batch):
+        twin = copy.copy(model)
+        twin._parameters = {name: each.clone() for name, each in model._parameters.items()}
+        slopes = torch.autograd.grad(loss_fn(twin, batch), [*twin.parameters()], create_graph=True)
+        for name, slope in zip(list(twin._parameters), slopes, strict=True):
+            twin._parameters[name] = twin._parameters[name] - 0.1 * slope
+        return loss_fn(twin, batch)
+
+    return simply(model := nn.Linear(6, 2), torch.optim.Adam(model.parameters(), 0.01 * k), loss)

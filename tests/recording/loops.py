@@ -1,5 +1,8 @@
 """A small loop with places for a test to interfere."""
 
+import random
+
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -48,3 +51,32 @@ def recorded(
 
 def alike(a, b):
     return all(map(torch.equal, a.state_dict().values(), b.state_dict().values()))
+
+
+def bits(*things):
+    """The bytes of some modules' and tensors' numbers, whatever their names."""
+    tensors = [
+        tensor
+        for each in things
+        for tensor in (each.state_dict().values() if isinstance(each, nn.Module) else [each])
+    ]
+    return sorted(tensor.detach().double().numpy().tobytes() for tensor in tensors)
+
+
+def generators():
+    return torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+
+
+def check_against_the_script(script, folder, forks=(1, 5)):
+    """`script(k)` trains with its rates times k, and returns what it has trained."""
+    truth, streams = bits(*script(1.0)), generators()
+    with ox.record(folder=folder):
+        recorded = bits(*script(1.0))
+    assert recorded == truth and generators() == streams
+    past = ox.load_recording(folder)
+    run = past.replay()
+    assert run.exact and bits(run.model) == truth and past.replayable == [range(past.steps)]
+    assert bits(run.fork(at=0, lr_scale=0.5).advance().model) == bits(*script(0.5)) != truth
+    for at in forks:
+        assert bits(run.fork(at=at).advance().model) == truth
+    return past, run

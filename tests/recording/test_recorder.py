@@ -2,8 +2,10 @@
 
 import copy
 import errno
+import gc
 import io
 import shutil
+import signal
 import warnings
 from dataclasses import dataclass
 
@@ -355,3 +357,27 @@ def test_the_samples_of_each_version_open():
         saved = ox.Run.load(DATA / "saved/run-v4.oxrun", run.task)
     assert [str(edit) for edit in saved.edits] == ["the script restarted", "lr=0.005"]
     assert np.allclose(saved.advance().history.lr, [0.01] * 6 + [0.005] * 2)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_is_never_lost_and_what_came_before_replays(tmp_path):
+    def train():
+        gc.collect()  # since the callbacks of other libraries could lose it
+        signal.setitimer(signal.ITIMER_REAL, delay)
+        for batch in batches(5000):
+            opt.zero_grad()
+            loss_fn(model, batch).backward()
+            opt.step()
+
+    usual, call = signal.signal(signal.SIGALRM, signal.default_int_handler), nn.Module.__call__
+    try:
+        for index, delay in enumerate(np.linspace(0.1, 0.15, 15)):
+            opt = adam(model := mlp())
+            with pytest.raises(KeyboardInterrupt), ox.record(folder=tmp_path / str(index)):
+                train()
+            assert nn.Module.__call__ is call and not torch.overrides.has_torch_function([X])
+            past = ox.load_recording(tmp_path / str(index))
+            assert past.status == "stopped" and sum(map(len, past.replayable)) >= past.steps - 1
+            assert past.steps < 2 or past.replay().exact
+    finally:
+        signal.signal(signal.SIGALRM, usual)

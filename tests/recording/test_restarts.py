@@ -1,0 +1,67 @@
+"""A script that starts again in the same folder."""
+
+import copy
+import errno
+
+import torch
+from torch import nn
+
+import optexplore as ox
+from recording.habits import descend
+from recording.loops import X, Y, adam, alike, loss_fn, mlp, recorded
+
+
+def train(folder, steps, checkpoint=None, rate=0.01):
+    torch.manual_seed(0)
+    model, kept = mlp(), None
+    opt = torch.optim.Adam(model.parameters(), rate)
+    with ox.record(folder=folder):
+        for each, state in zip((model, opt), checkpoint or (), strict=False):
+            each.load_state_dict(state)
+        for step in steps:
+            descend(opt, loss_fn(model, (X[step:], Y[step:])))
+            if step == 9:
+                kept = copy.deepcopy([model.state_dict(), opt.state_dict()])
+    return model, kept
+
+
+def test_a_resumed_script_is_one_line_of_steps(tmp_path):
+    abandoned, checkpoint = train(tmp_path / "a", range(16))
+    model, _ = train(tmp_path / "a", range(10, 20), checkpoint)
+    past = ox.load_recording(tmp_path / "a")
+    assert past.steps == 20 and past.events[["step", "kind"]].values.tolist() == [[10, "restart"]]
+    run, (other,) = past.replay(), past.others
+    assert run.exact and alike(run.fork(at=4).advance().model, model) and not past.facts
+    assert other.steps == 16 and alike(other.replay().model, abandoned)
+    slower, _ = train(
+        tmp_path / "b", range(10, 20), train(tmp_path / "b", range(16), rate=0.005)[1]
+    )
+    assert alike(run.fork(at=0, lr_scale=0.5).advance().model, slower)
+
+
+def test_a_fresh_start_is_another_run(tmp_path):
+    first, _ = train(tmp_path, range(8))
+    train(tmp_path, range(6))
+    other, past = recorded(tmp_path, 5, model=nn.Linear(6, 2))
+    assert past.steps == 5 and not past.facts and alike(past.replay().model, other)
+    assert [each.steps for each in past.others] == [8, 6]
+    assert alike(ox.load_recording(tmp_path, branch=1).replay().model, first)
+
+
+def test_a_file_system_without_locks(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    ox.record(folder=tmp_path).close()
+    assert recorded(tmp_path, 3)[1].steps == 3
+
+
+def test_a_loop_that_never_updates_is_recorded(tmp_path):
+    opt = adam(model := mlp())
+    with ox.record(folder=tmp_path):
+        for _ in range(5):
+            opt.zero_grad()
+            loss_fn(model, (X, Y)).backward()
+    past = ox.load_recording(tmp_path)
+    assert past.history.skipped.tolist() == [1] * 5 and past.replay().exact
