@@ -50,7 +50,7 @@ def attributes_of(owner: Any) -> dict[str, Any]:
 
 def assign(owner: Any, name: str, value: Any) -> None:
     """Set one of those. A list or a dict is refilled, since others may hold it too."""
-    old = attributes_of(owner).get(name)
+    old: Any = attributes_of(owner).get(name)
     if type(old) is type(value) and isinstance(old, list):
         old[:] = value
     elif type(old) is type(value) and isinstance(old, dict):

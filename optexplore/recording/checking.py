@@ -118,7 +118,7 @@ def check(
     seconds: float,
     losses: Mapping[int, float],
 ) -> Checked:
-    """Bring a new timeline to `target`. `losses` are the script's, if a replay's should be those."""
+    """Bring a new timeline to `target`. Its losses should be any that are given."""
     trainer = timeline.trainer
     assert isinstance(trainer, Checker)
     starts = [(checkpoint, snapshot) for checkpoint, snapshot in starts if snapshot.step <= target]

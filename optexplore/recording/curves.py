@@ -64,7 +64,7 @@ _NOT_SCORES = ("runtime", "per_second", "preparation_time", "_step")
 
 def _prefer(curves: Curves, name: str, logged: Series | None, found: Series | None) -> None:
     if logged is None or found is None:
-        curves |= {name: either for either in (logged, found) if either is not None}
+        curves |= {name: either} if (either := logged or found) else {}
     elif np.isin(found[0], logged[0]).mean() > 0.9:
         curves[name] = logged
     else:  # version 1 found nothing, and may have recorded the first steps

@@ -111,8 +111,8 @@ class Description:
         )
         groups = [[names.get(number, shape) for number, shape in group] for group in opt["groups"]]
         return (
-            model
-            | opt
+            dict(model)
+            | dict(opt)
             | {
                 "layout": {
                     "shapes": layouts[place],

@@ -102,8 +102,10 @@ def sort(function: Any) -> Function:
     draws = (
         torch.Tag.nondeterministic_seeded in tags
         if builtin
-        else not name.startswith("torch.Tensor.")
-        and not word.endswith(("loss", "entropy", "softmax"))
+        else (
+            not name.startswith("torch.Tensor.")
+            and not word.endswith(("loss", "entropy", "softmax"))
+        )
         or "gumbel" in word
     )
     stops = stem_of(name) in ("detach", "requires_grad", "deepcopy") or word.endswith("_like")
@@ -139,7 +141,7 @@ class Mode(TorchFunctionMode):
 
     def take_off(self) -> int | None:
         """Returns how many modes were above it, or None if it was not on."""
-        above = []
+        above: list[Any] = []
         while torch._C._len_torch_function_stack() and (not above or above[-1] is not self):
             above.append(_pop())
         found = bool(above) and above[-1] is self
@@ -215,8 +217,8 @@ class Hooks:
             (torch.func, "functional_call"),
         ):
             patch(owner, name, functools.partial(self.whole, f"{owner.__name__}.{name}"))
-        for owner in (nn.Module, torch.optim.Optimizer):
-            patch(owner, "zero_grad", self.zero_grad)
+        for cls in (nn.Module, torch.optim.Optimizer):
+            patch(cls, "zero_grad", self.zero_grad)
         for name in _CLIPPING:
             patch(nn.utils, name, functools.partial(self.clip, name), also=[nn.utils.clip_grad])
         patch(nn.utils, "get_total_norm", self.total_norm)

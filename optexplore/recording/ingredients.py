@@ -32,7 +32,8 @@ def ingredients(index: StepIndex, step: int) -> dict[str, Any]:
         "the batches": [key_of(data) for call in trains for data in constants_in(call)],
         "the random state": [at[3] for call in trains for at in (call.random or {}).values()],
     }
-    found |= {"lr": piece.about["rate"] for piece in index.pieces(step) if "rate" in piece.about}
+    for piece in (piece for piece in index.pieces(step) if "rate" in piece.about):
+        found["lr"] = piece.about["rate"]
     for call in trains:
         if call.role == "update":
             for number, group in enumerate(call.about["groups"]):

@@ -185,8 +185,8 @@ class PlainSteps:
         data, stored, states, rows, divisor, context = draw
         if kind := (context or {}).get("unstorable"):
             raise OptexploreError(
-                f"A batch holds a {kind}, which only a pickle could store. So this recording can be "
-                "replayed as it is, with past.replay(), but not with other code.",
+                f"A batch holds a {kind}, which only a pickle could store. So this recording can "
+                "be replayed as it is, with past.replay(), but not with other code.",
                 "loss_fn",
             )
         tensors = {name: self.index.tensor(each, step, rank, CPU) for name, each in stored.items()}

@@ -44,7 +44,7 @@ class Missing(Exception):
 class Source(NamedTuple):
     """Where a step's constants are."""
 
-    index: StepIndex
+    steps: StepIndex
     step: int
     rank: int = 0
 
@@ -330,9 +330,11 @@ def _in_parts(wrapper: Any, count: int, args: Any, kwargs: Any) -> Any:
     parts = len(torch.empty(min(sizes, default=1)).chunk(count))
     results = []
     for part in range(parts):
-        own = map_tensors(
-            lambda t: t.chunk(count, wrapper.dim)[part] if t.ndim else t, [args, kwargs]
-        )  # noqa: B023
+
+        def cut(tensor: torch.Tensor, part: int = part) -> torch.Tensor:
+            return tensor.chunk(count, wrapper.dim)[part] if tensor.ndim else tensor
+
+        own = map_tensors(cut, [args, kwargs])
         kept = [(buffer, buffer.clone()) for buffer in wrapper.module.buffers() if part]
         results.append(wrapper.module(*own[0], **own[1]))
         for buffer, before in kept:  # only the first card's statistics last

@@ -117,7 +117,7 @@ class RecordedLoss:
 
     def _loss(
         self, model: nn.Module, step: int, batch: inputs.Batch, instead: Any, size: int
-    ) -> Any:
+    ) -> torch.Tensor:
         pieces = self.script.pieces(step)
         weights = {
             n: weight for piece in pieces for n, column, weight in piece.scores if column == "loss"
@@ -127,7 +127,7 @@ class RecordedLoss:
         with interpreter.turn():
             for call in calls:
                 args, kwargs = self._arguments(interpreter, call)
-                if call in batch.passes or call.number in weights and call.role == "loss":
+                if call in batch.passes or (call.number in weights and call.role == "loss"):
                     total.append(weights[call.number] * backpropagated(args, kwargs, None, None)[0])
                 else:
                     self._make(
@@ -138,7 +138,7 @@ class RecordedLoss:
                     )
         return sum(total[1:], total[0])
 
-    def _evaluated(self, model: nn.Module, step: int, number: int, weight: float) -> Any:
+    def _evaluated(self, model: nn.Module, step: int, number: int, weight: float) -> torch.Tensor:
         interpreter, calls = self._ready(model, step, [number])
         wants_gradient = torch.is_grad_enabled()
         with interpreter.turn():
@@ -146,7 +146,8 @@ class RecordedLoss:
                 args, kwargs = self._arguments(interpreter, call)
                 with torch.set_grad_enabled(wants_gradient):
                     self._make(interpreter, call, args, kwargs)
-        return weight * interpreter.known[number].reshape(())
+        loss: torch.Tensor = interpreter.known[number]
+        return weight * loss.reshape(())
 
     def _ready(
         self, model: nn.Module, step: int, numbers: list[int]

@@ -67,7 +67,7 @@ def config_for(opt: Any, rate: float | None, clip: list[float | None]) -> Optimi
             config = _with_options(type(opt), {**opt.param_groups[0], "lr": rate})
             if config.lr == rate:
                 return config.replace(**limits)
-    return ScriptsOwn(lr=rate or 1.0, **limits)
+    return ScriptsOwn(lr=rate or 1.0).replace(**limits)
 
 # %% ../../nbs/recording/optimizers.ipynb #03dd20de
 def base_rates(groups: list[dict[str, Any]], peak: float) -> list[float]:
@@ -93,14 +93,14 @@ def carried(ours: Any, before: Any, after: Any) -> Any:
 class ByHand:
     """Stands for the optimizer of a script that has none."""
 
-    def __init__(self, params: list[torch.Tensor], rate: float) -> None:
+    def __init__(self, params: Sequence[torch.Tensor], rate: float) -> None:
         self.param_groups: list[dict[str, Any]] = [{"params": params, "lr": rate}]
         self.state: dict[Any, Any] = {}
         self.defaults: dict[str, Any] = {}
 
 
 class Recorded(Optimizer[OptimizerConfig]):
-    """A script's optimizer, as a run's. With a `schedule`, that takes the place of the recorded one."""
+    """A script's optimizer, as a run's. A `schedule` takes the place of the recorded one."""
 
     key: Any = None  # of its config, among the script's
     group_ids: Sequence[int] = ()  # which tell when the script has replaced the groups
@@ -161,7 +161,7 @@ class Recorded(Optimizer[OptimizerConfig]):
         self.recorded = recorded
 
     def set(self, group: int | str | None = None, **changes: object) -> None:
-        """Change live hyperparameters from the next step. A new `lr` multiplies the recorded ones."""
+        """Change hyperparameters from the next step. A new `lr` multiplies the recorded ones."""
         super().set(group, **changes)
         made = self.steering.edits[-1]["changes"]
         self.changed |= {self.config.knobs[name].field for name in made}

@@ -72,4 +72,4 @@ class Patches:
     def _put(self, owner: Any, name: str, new: Any) -> None:
         old = vars(owner)[name]
         setattr(owner, name, new)
-        self.undo.callback(lambda: vars(owner).get(name) is new and setattr(owner, name, old))
+        self.undo.callback(lambda: setattr(owner, name, old) if vars(owner).get(name) is new else 0)

@@ -196,9 +196,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 )
             wrapper = value.__code__
             is_recorders = wrapper.co_name == "recorded" and not is_users(wrapper.co_filename)
-            if is_recorders or wrapper.co_qualname.startswith("Optimizer.profile_hook_step"):
-                if super().reducer_override(value) is not NotImplemented:
-                    return _same, (vars(value)["__wrapped__"],)
+            is_torchs = wrapper.co_qualname.startswith("Optimizer.profile_hook_step")
+            if (is_recorders or is_torchs) and super().reducer_override(
+                value
+            ) is not NotImplemented:
+                return _same, (vars(value)["__wrapped__"],)
         reduced = super().reducer_override(value)
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced

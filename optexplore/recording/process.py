@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -158,7 +158,7 @@ class Process:
             key = self.era.step, self.rank, number, len(groups)
             if key not in self.script.configs:
                 bases = base_rates(groups, self.script.peaks.get(f"lr{about['suffix']}", 0))
-                clip = [None, None] if about["suffix"] else self._recorded_clip()
+                clip: Any = [None, None] if about["suffix"] else self._recorded_clip()
                 self.script.configs[key] = (
                     config_for(backend, next(iter(bases), 0) or None, clip),
                     bases,
@@ -453,7 +453,8 @@ class Turn:
             if p.requires_grad and p.shape == target.shape
         ):
             self.frozen.append(
-                f"At {call.place} the script loads stored weights. They are frozen, and replace this run's."
+                f"At {call.place} the script loads stored weights. They are frozen, and "
+                "replace this run's."
             )
 
     def _limit(self, name: str) -> tuple[bool, float | None]:
@@ -517,9 +518,8 @@ class Turn:
         opt = self._prepared(steered, number, about)
         scaler = args[0] if isinstance(args[0], torch.amp.GradScaler) else None
         params = norms.params_of(opt)
-        self.numbers[f"lr{suffix}"] = next(
-            iter(opt.rates if opt is not steered.backend else steered.rates), None
-        )
+        rates = steered.rates if opt is steered.backend else opt.rates
+        self.numbers[f"lr{suffix}"] = next(iter(rates), math.nan)
         if is_ours(opt) and not suffix and (own := opt.effective_lr) is not None:
             self.numbers["effective_lr"] = own
         if call.function == "call":  # a compiled function, with the step inside it
@@ -537,26 +537,13 @@ class Turn:
             )
             layers.append(self._before_update(params, suffix, scale))
         else:
-            kwargs["closure"] = self._closure(
-                closures, lambda: layers or layers.append(self._before_update(params, suffix)), call
-            )
+
+            def measure() -> None:
+                layers.extend([] if layers else [self._before_update(params, suffix)])
+
+            kwargs["closure"] = self._closure(closures, measure, call)
         if scaler is not None:
-            grads = [param.grad for param in params if param.grad is not None]
-            finite = (
-                torch.stack(
-                    [
-                        norms.length(
-                            grad.abs().max() if grad.numel() and not grad.is_sparse else grad
-                        )
-                        .isfinite()
-                        .to(grads[0].device)
-                        for grad in grads
-                    ]
-                ).all()
-                if grads
-                else True
-            )
-            self.numbers[f"skipped{suffix}"] = _number(~finite) if grads else 0.0
+            self.numbers[f"skipped{suffix}"] = _has_overflowed(params)
             scaler.step(opt)
         elif opt is steered.backend:
             opt.step(*args[2:], **kwargs)
@@ -567,7 +554,7 @@ class Turn:
         return None
 
     def _prepared(self, steered: Recorded, number: int, about: dict[str, Any]) -> Any:
-        process, backend = self.process, steered.backend
+        process, backend = self.process, cast(Any, steered.backend)
         if process.earlier_state is not None and number == process.main:
             put_state(backend, process.earlier_state)
         if self.changes.enrolled and number == process.main:
@@ -576,7 +563,7 @@ class Turn:
                 named[k] for k in self.changes.enrolled if id(named[k]) not in held
             ]
         steered.prepare(self.step)
-        opt = process.stepper(number)
+        opt: Any = process.stepper(number)
         if opt is not backend:
             opt.steering.seek(self.step, opt.param_groups)
         elif limits := about.get("limits"):  # one of ours, which clips for itself
@@ -602,7 +589,7 @@ class Turn:
     def _closure(
         self, closures: list[list[Call]], first: Callable[[], object], update: Call
     ) -> Callable[[], Any]:
-        """L-BFGS may ask a fork for more losses than it asked the script. It gets the last again."""
+        """If L-BFGS asks a fork for more losses than the script gave, it gets the last again."""
         waiting = list(closures)
 
         def closure() -> Any:
@@ -668,6 +655,12 @@ def _number(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     return float(value.detach()) if value.is_cpu else value.detach().reshape(()).float().clone()
+
+
+def _has_overflowed(params: list[torch.Tensor]) -> Any:
+    grads = [param.grad.to_dense() for param in params if param.grad is not None]
+    finite = [grad.isfinite().all().to(grads[0].device) for grad in grads]
+    return _number(~torch.stack(finite).all()) if grads else 0.0
 
 
 def _closures_in(calls: Iterator[Call]) -> list[list[Call]]:

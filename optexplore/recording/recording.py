@@ -353,7 +353,7 @@ def load_recording(folder: PathLike, branch: int | None = None) -> Recording:
     runs = dict(enumerate(logs.read_log(log), 1))
     if (number := len(runs) if branch is None else branch) not in runs:
         raise OptexploreError(
-            f"{path} has no branch {brief(branch)}, but {listed(runs)}.", "branch"
+            f"{path} has no branch {brief(branch)}, but {listed(list(runs))}.", "branch"
         )
     return Recording(path, {}, runs[number], (number, len(runs)))
 

@@ -25,6 +25,7 @@ from .checking import Checked, Checker, check
 from .curves import Curves
 from .index import UNTRUSTED, Checkpoint, Damaged, StepIndex, in_words
 from .repeater import Repeater
+from .replayer import Replayer
 from .script import Script
 from .tasks import CallsTask, RecordedTask
 from ..runs import devices, troubles
@@ -85,8 +86,8 @@ def _calls_task(
     defines += piece.calls if (piece := index.snapshot(checkpoints[0].steps.start)) else []
     if theirs != ours and any(b"CodeType" in call.args[0] for call in defines):
         raise OptexploreError(
-            f"The script's own classes were stored by Python {theirs}, and this is {ours}. Replay it "
-            "there, or give your own code, as in past.replay(model, loss_fn)."
+            f"The script's own classes were stored by Python {theirs}, and this is {ours}. "
+            "Replay it there, or give your own code, as in past.replay(model, loss_fn)."
         )
     task = CallsTask(script, past.found, target, past.restarts)
     last, task.onward = min(target, script.end - 1), train
@@ -201,11 +202,9 @@ def _explained(checked: Checked, trainer: Checker, past: Past) -> str:
     if isinstance(trainer, Repeater):
         loop = described.suspects(trainer, checked, past.curves["grad_norm"][1], past.facts)
     else:
-        loop = (
-            ["the model that was passed does not compute as the script's"]
-            if trainer.script.instead
-            else []
-        )  # type: ignore[attr-defined]
+        assert isinstance(trainer, Replayer)
+        is_other = trainer.script.instead is not None
+        loop = ["the model that was passed does not compute as the script's"] * is_other
         loop += [
             "a module depends on something that was not stored, such as a file or the time",
             "a weight was changed behind torch's back, as through NumPy",
@@ -266,7 +265,7 @@ def _replay(past: Past, task: RecordedTask, target: int, seconds: float, device:
         timeline,
         target,
         seconds,
-        dict(zip(steps.tolist(), values.tolist(), strict=True)) if by_calls else {},
+        dict(zip(map(int, steps), values.tolist(), strict=True)) if by_calls else {},
     )
     timeline.history = _history(
         _scripts_numbers(past, checked, by_calls), past.layer_curves, checked, target

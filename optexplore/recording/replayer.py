@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -69,7 +69,7 @@ class InMemory(Snapshot):
     own_size: int = 0
 
     @property
-    def size(self) -> int:  # type: ignore[override]
+    def size(self) -> int:
         return self.own_size
 
 
@@ -150,9 +150,8 @@ class Replayer(Checker):
 
     @cached_property
     def valid_feed(self) -> Feed | None:  # type: ignore[override]
-        return self.task.valid and Feed(
-            self.task.valid, self.device, dtype_of(self.model), resident=False
-        )
+        valid = self.task.valid
+        return Feed(valid, self.device, dtype_of(self.model), resident=False) if valid else None
 
     def train_mode(self) -> None:
         """The script's calls set the modes."""
@@ -273,7 +272,7 @@ class Replayer(Checker):
         self._flags = []
         for name, param in process.model.named_parameters() if frozen is not None else ():
             if (
-                param.requires_grad != (uncompiled(name) not in frozen)
+                param.requires_grad != (uncompiled(name) not in (frozen or ()))
                 and param.is_leaf
                 and param.is_floating_point()
             ):
@@ -523,7 +522,7 @@ class Replayer(Checker):
         return turn
 
     def _substitute(self, turn: Turn, batches: list[inputs.Batch], step: int, prepare: Any) -> None:
-        source, instead = self.source, {}
+        source, instead = self.source, dict[Any, torch.Tensor]()
         if seeded := source.seeded(step):
             given = seeded.batches(step)
             pairs = list(zip(batches, given, strict=False))
@@ -562,14 +561,12 @@ class Replayer(Checker):
         is_before_restart = (
             script.has(step + 1) and script.era_at(step + 1, process.rank).step == step + 1
         )
-        if piece.checksum is not None and ((self.checks and not process.rank) or is_before_restart):
-            if all(isinstance(known.get(number), torch.Tensor) for number in piece.sampled):
-                size = apart(
-                    norms.checksum(norms.sample_of([known[n] for n in piece.sampled])),
-                    piece.checksum,
-                )
-                process.is_apart = bool(size) or self.changes.keeps_state_at is not None
-                self.differs(Difference(step, "the weights' checksum", size))
+        is_wanted = (self.checks and not process.rank) or is_before_restart
+        sampled = [known.get(number) for number in piece.sampled]
+        if is_wanted and piece.checksum is not None and all(map(torch.is_tensor, sampled)):
+            size = apart(norms.checksum(norms.sample_of(cast(Any, sampled))), piece.checksum)
+            process.is_apart = bool(size) or self.changes.keeps_state_at is not None
+            self.differs(Difference(step, "the weights' checksum", size))
         if piece.whole is not None and self.checks and not process.rank:
             numbers, theirs = piece.whole
             if all(number in known for number in numbers):

@@ -33,7 +33,7 @@ def is_users(file: str) -> bool:
 
 @cache
 def _users_modules(count: int) -> list[str]:
-    files = {
+    files: dict[str, Any] = {
         name: getattr(m, "__dict__", {}).get("__file__") for name, m in sys.modules.copy().items()
     }
     own = [n for n, file in files.items() if isinstance(file, str) and file.endswith(".py")]
@@ -60,7 +60,8 @@ def site() -> tuple[str, int]:
 def frames() -> list[FrameType]:
     found, frame = [], sys._getframe(1)
     while frame.f_back:
-        found.append(frame := frame.f_back)
+        frame = frame.f_back
+        found.append(frame)
     return found
 
 

@@ -40,7 +40,8 @@ class Census:
             return []
         kinds, waiting = {kind}, [kind]
         while waiting:
-            waiting += (children := type.__subclasses__(waiting.pop()))
+            children: list[type] = type.__subclasses__(waiting.pop())
+            waiting += children
             kinds.update(children)
         everything = gc.get_objects()
         found = list(compress(everything, map(kinds.__contains__, map(type, everything))))
@@ -140,7 +141,7 @@ class Snapshots:
             sum(each.nbytes() for each in storages if id(each) in keys)
             for keys in (trains, frozen, memories.keys() - frozen - same.keys())
         ]
-        self._check_room(*sizes, whole)
+        self._check_room(sizes[0], sizes[1], sizes[2], whole)
         leaves_out = bool(self.given and sizes[1] > self.given / 8)
         self.left_out |= leaves_out
         names, self._now = _names(members), {}

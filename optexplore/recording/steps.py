@@ -73,7 +73,7 @@ class Update:
     stepper: Stepper
     params: list[torch.Tensor]
     opt: Any = None
-    numbers: Numbers = field(default_factory=dict)
+    numbers: dict[Any, Any] = field(default_factory=dict)  # each with a `__float__`
     scores: list[tuple[int, str, float]] = field(default_factory=list)
     about: dict[str, Any] = field(default_factory=dict)
     layers: norms.Update | None = None
@@ -107,8 +107,7 @@ def _is_setting(value: Any) -> bool:
     return (
         value is None
         or isinstance(value, bool | int | float | str)
-        or hasattr(value, "dtype")
-        and not value.shape
+        or (hasattr(value, "dtype") and not value.shape)
     )
 
 # %% ../../nbs/recording/steps.ipynb #ca74bcff
@@ -557,9 +556,8 @@ class Steps:
                 *([f"loss_line_{each.line}"] if len(lines) > 1 else []),
             ]
             for column in columns:
-                update.numbers.setdefault("_loss" if column == "loss" else column, Sum(weight)).add(
-                    each.loss
-                )  # type: ignore
+                key = "_loss" if column == "loss" else column
+                update.numbers.setdefault(key, Sum(weight)).add(each.loss)
                 update.scores += [(each.call.number, column, weight)] if each.call else []
         batches = []
         for draw in dict.fromkeys(draw for each in counted for draw in each.draws):
@@ -654,7 +652,7 @@ class Steps:
             )
             self._sample = piece.checksum
         elif not stepper.suffix:
-            numbers["_checksum"] = Checksum(tracer.copies.sent(self._sample_of(update.params)))  # type: ignore[assignment]
+            numbers["_checksum"] = Checksum(tracer.copies.sent(self._sample_of(update.params)))
         if stepper is self.by_hand:
             piece.about["tail"] = next(
                 (i for i, c in reversed(list(enumerate(piece.calls))) if c.role == "descend"), 0
@@ -666,8 +664,9 @@ class Steps:
         tracer.keeps_scalars, self.has_drawn = True, False
         tracer.forget_random()
         self._send(piece)
-        for item in (Row(self.step, numbers), *self._reads):
-            self.out.put(item)
+        self.out.put(Row(self.step, numbers))
+        for read in self._reads:
+            self.out.put(read)
         self._reads, self.gradients = [], []
         self._release()
 
@@ -702,7 +701,9 @@ class Steps:
 
     def _add_whole(self, piece: Piece) -> None:
         tracer = self.tracer
-        objects = {tracer.number_of(r): r for r in tracer.roots() if isinstance(r, torch.nn.Module)}
+        objects: dict[int, Any] = {
+            tracer.number_of(r): r for r in tracer.roots() if isinstance(r, torch.nn.Module)
+        }
         objects |= {
             n: tracer.known.lasting[n]() for n in self.era.names if n in tracer.known.lasting
         }
@@ -815,7 +816,7 @@ class Steps:
                 say(f"Recording to {self.out.writer.folder}: {text}")
 
     def lose(self, error: BaseException, site: tuple[str, int] | None = None) -> None:
-        """The calls of this step cannot be followed. Its curves still can, and later steps may be."""
+        """The calls of this step cannot be followed. Its curves can, and later steps may be."""
         if not self.follows:
             return
         tracer, (file, line) = self.tracer, site or sites.site()
@@ -894,11 +895,11 @@ class Checksum:
 
 
 def _rate_of(call: Call) -> float | None:
-    """The number that a gradient, or a sum of gradients, is multiplied by on its way to a weight."""
+    """What a gradient, or a sum of gradients, is multiplied by on its way to a weight."""
     given = [entry.memory for entry in call.seen.inputs if entry.memory.taint & GRADIENT]
     if len(given) != 1 or given[0].taint & BENT or call.name not in ("add", "sub"):
         return None
     old_style = [each for each in call.args[1:] if type(each) in (int, float)]
     factors = [call.kwargs.get("alpha", next(iter(old_style), None)), given[0].factor]
-    numbers = [each for each in factors if type(each) in (int, float)]
+    numbers: list[Any] = [each for each in factors if type(each) in (int, float)]
     return abs(math.prod(numbers)) if numbers else None

@@ -10,7 +10,7 @@ import sys
 import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -381,13 +381,14 @@ class Tracer:
                 return known.entries.get(id(tensor)) or self._unknown(tensor, adopt)
         base, outside = tensor._base, None
         is_view = base is not None and base.dtype == tensor.dtype and not trains
-        if is_view and (memory is None or tensor.requires_grad):
-            layout = Layout.of(tensor)
+        if base is not None and is_view and (memory is None or tensor.requires_grad):
+            layout, given = Layout.of(tensor), cast(Any, base)
             if id(base) not in known.entries and memory is not None and memory.is_wrapped:
                 given = Number(memory.number)
             else:
                 entry = known.entries.get(id(base)) or self._unknown(base, adopt=True)
-                given, memory = base, entry.memory
+                assert entry is not None
+                memory = entry.memory
             if layout == Layout.of(base):
                 call = self.add("torch.ops.aten.alias", given, results=1)
             else:
@@ -592,7 +593,7 @@ class Tracer:
             members = list(
                 {id(each): each for each in parts if id(each) not in known.entries}.values()
             )
-            content, outside = b"", []
+            content, outside = b"", list[Any]()
         else:
             content, outside, members = dump(
                 value, lambda each: id(each) in known.entries, grads=False

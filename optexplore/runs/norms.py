@@ -10,6 +10,7 @@ __all__ = ['LAYER_COLUMNS', 'SAMPLED', 'gradient_norm', 'as_gradients', 'params_
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import cast
 
 import numpy as np
 import torch
@@ -61,7 +62,8 @@ def length(tensor: torch.Tensor) -> torch.Tensor:
     dense = tensor.detach().to_dense()
     if dense.is_cpu and dense.dtype is torch.float32 and dense.numel() > 20_000:
         return (flat := dense.reshape(-1)).dot(flat).sqrt()
-    return torch.linalg.vector_norm(dense, dtype=torch.promote_types(dense.dtype, torch.float32))
+    wide = torch.promote_types(dense.dtype, torch.float32)
+    return cast(torch.Tensor, torch.linalg.vector_norm(dense, dtype=wide))
 
 
 def spread(weights: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@
 __all__ = ['LEAD', 'default_budget', 'Segment', 'segments_of', 'to_drop']
 
 # %% ../../nbs/store/budget.ipynb #9cc1dd4a
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -75,7 +76,7 @@ def to_drop(
         claimed = _claimed(groups[:-1], troubles, room / 2)
         harm = {
             group[0]: (group[-1].steps.stop - before[0].steps.start) / (now - group[0].steps.start)
-            for before, group in zip(groups, groups[1:-1], strict=False)
+            for before, group in itertools.pairwise(groups)
             if group[0].snapshot and before[-1].steps.stop == group[0].steps.start < now
             if group not in claimed
         }

@@ -1,4 +1,4 @@
-"""Loops as people write them. Each takes a factor for its rates, and returns what it has trained."""
+"""Loops as people write them. Each takes a factor for its rates, and returns what it trained."""
 
 import copy
 import random

@@ -22,7 +22,8 @@ from torch import nn
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 1))
+        hidden = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.1)
+        self.layers = nn.Sequential(*hidden, nn.Linear(8, 1))
 
     def forward(self, x):
         return self.layers(x).squeeze(1)

@@ -6,7 +6,6 @@ import types
 import numpy as np
 import pytest
 import torch
-from torch.nn import functional as F
 from torch.utils import data
 
 import optexplore as ox
@@ -133,7 +132,10 @@ def test_fastai(tmp_path):
 
     def script(k):
         scripts.seed()
-        sets = [[(basics.TensorBase(x), basics.TensorCategory(y)) for x, y in zip(xs, Y, strict=True)] for xs in (X, -X)]
+        sets = [
+            [(basics.TensorBase(x), basics.TensorCategory(y)) for x, y in zip(xs, Y, strict=True)]
+            for xs in (X, -X)
+        ]
         loaders = basics.DataLoaders(
             *(basics.DataLoader(each, bs=16) for each in sets), device="cpu"
         )

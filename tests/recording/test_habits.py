@@ -131,7 +131,10 @@ def test_validation_is_the_scripts_own_for_forks_too(tmp_path):
 LOSSES = {
     "negated in Python": (lambda fit: -fit.mean(), lambda fit: -fit.sum().item()),
     "divided in Python": (lambda fit: -fit.sum() / len(fit), lambda fit: -fit.sum().item()),
-    "with a penalty": (lambda fit: -fit.mean() + 0 * fit[0], lambda fit: -fit.mean().item() * len(fit)),
+    "with a penalty": (
+        lambda fit: -fit.mean() + 0 * fit[0],
+        lambda fit: -fit.mean().item() * len(fit),
+    ),
 }
 
 

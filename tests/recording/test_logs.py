@@ -70,7 +70,7 @@ TABLES = {
     "tabs": "step\tloss\n999\t5E-1\n1\u00a0049\t1250.25\n",
     "sorted downwards": "step, loss\n1049.0, 1250.25\n999.0, 0.5\n",
     "joined": "step,loss\n999,0.5\nstep,loss\n1049,1250.25\n",
-    "a chart's": '"Step","a - train/loss","a - train/loss__MIN"\n"999","0.5","0"\n"1049","1250.25",""',
+    "a chart's": '"Step","a - train/loss","a - train/loss__MIN"\n999,0.5,0\n1049,1250.25,',
     "a history": ",_step,_runtime,loss,note\n0,999,3.5,0.5,text\n1,1049,4.5,1250.25,\n",
 }
 

@@ -361,7 +361,7 @@ def test_the_samples_of_each_version_open():
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_is_never_lost_and_what_came_before_replays(tmp_path):
-    def train():
+    def train(delay):
         gc.collect()  # since the callbacks of other libraries could lose it
         signal.setitimer(signal.ITIMER_REAL, delay)
         for batch in batches(5000):
@@ -374,7 +374,7 @@ def test_ctrl_c_is_never_lost_and_what_came_before_replays(tmp_path):
         for index, delay in enumerate(np.linspace(0.1, 0.15, 15)):
             opt = adam(model := mlp())
             with pytest.raises(KeyboardInterrupt), ox.record(folder=tmp_path / str(index)):
-                train()
+                train(delay)
             assert nn.Module.__call__ is call and not torch.overrides.has_torch_function([X])
             past = ox.load_recording(tmp_path / str(index))
             assert past.status == "stopped" and sum(map(len, past.replayable)) >= past.steps - 1
