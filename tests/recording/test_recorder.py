@@ -347,7 +347,15 @@ def test_it_can_be_read_while_the_script_is_busy_with_something_else(tmp_path):
     assert alike(past.replay(mlp(), loss_fn).model, model)
 
 
-def test_the_samples_of_each_version_open():
+@pytest.mark.filterwarnings("ignore:.*not exact")  # another CPU rounds otherwise
+def test_the_sample_of_version_2_opens():
+    past = ox.load_recording(DATA / "saved/recording-v2")
+    assert past.steps == 8 and len(past.index.checkpoints) == 2
+    for run in past.replay(trust=True), past.replay(mlp(), loss_fn):
+        assert np.allclose(run.fork(at=0).advance().history.loss, past.history.loss)
+
+
+def test_the_sample_of_version_1_opens():
     past = ox.load_recording(DATA / "saved/recording-v1")
     with warnings.catch_warnings(action="ignore"):  # another CPU rounds otherwise
         run = past.replay(mlp(), loss_fn)

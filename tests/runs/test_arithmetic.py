@@ -31,8 +31,9 @@ def test_a_run_saved_before_packs_replays_to_the_bit(name, tmp_path, monkeypatch
 
 
 @pytest.mark.filterwarnings("error:.*not exact", "ignore:.*bit for bit", "ignore:The data of")
-def test_the_sample_of_version_3_opens():
-    run = ox.Run.load(DATA / "saved/run-v3.oxrun", awkward_task(), device="cpu")
+@pytest.mark.parametrize("version", [3, 5])
+def test_the_samples_of_later_versions_open(version):
+    run = ox.Run.load(DATA / f"saved/run-v{version}.oxrun", awkward_task(), device="cpu")
     truth = awkward_run(ox.Adan(lr=0.01)).advance(6)
     assert run.setup == truth.setup
     np.testing.assert_allclose(*(each.advance(3).history.loss for each in (run, truth)), rtol=1e-3)
