@@ -98,6 +98,7 @@ class Files(NamedTuple):
 class Read(NamedTuple):
     site: tuple[str, int]
     kind: str
+    callers: set[str]  # the user's files on the way there
 
 
 Item = Row | Files | Read | Piece | Event
@@ -179,7 +180,8 @@ class Background:
                 for kind, named in item.files:
                     writer.tensors(kind, named)
             elif isinstance(item, Read):
-                self._feedback.heard.setdefault(*item)
+                self._feedback.heard.setdefault(item.site, item.kind)
+                self._feedback.files |= item.callers
             else:
                 writer.event(item)
         self._write_frame(pieces)

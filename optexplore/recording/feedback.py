@@ -27,6 +27,7 @@ class Flow:
         self.branches: list[tuple[Site, range, bool]] = []  # an `if` on it, its lines, any jump
         self.stores: dict[str, Site] = {}  # attributes and keys that are set from it
         self.logs: set[str] = set()  # those of them that are lists, and the like
+        self.acts: Site | None = None  # where it goes to an environment
         self._given: set[str] = set()  # functions that are passed it
         self._giving: set[str] = set()  # and that return it
         self._globals: set[str] = set()
@@ -114,6 +115,8 @@ class Flow:
                     self.logs.add(_last_word(call.func.value))
                 elif call.func.attr == "step" and "sched" in ast.unparse(call.func.value).lower():
                     self.stores["lr"] = self.file, node.lineno
+                elif call.func.attr == "step" and "env" in ast.unparse(call.func.value).lower():
+                    self.acts = self.file, node.lineno
         if isinstance(node, ast.Return) and uses:
             self._giving.add(function)
         for target in getattr(node, "targets", None) or filter(
@@ -173,6 +176,7 @@ class Feedback:
     def __init__(self) -> None:
         self.reads: dict[Site, str] = {}  # each "value", "decision", or "array" in a library
         self.trains: set[Site] = set()
+        self.files: set[str] = set()  # that a value may be returned to
         self.takes: set[Site] = set()  # something that changes
         self.attributes: set[str] = {"lr"}
         self._first: dict[tuple[Site, str], list[Any]] = {}
@@ -203,7 +207,7 @@ class Feedback:
         size = len(self.reads) + len(self.trains) + len(self.takes) + len(self.attributes)
         if size == self._size or not self.trains:
             return
-        self._size, files = size, sorted({file for file, _ in [*self.trains, *self.reads]})
+        self._size, files = size, sorted(self.files | {file for file, _ in self.trains})
         for read in self.reads.keys() - self._told:
             if found := self._reached(read, files):
                 self._told.add(read)
@@ -216,6 +220,8 @@ class Feedback:
         if self._flows.get(read, (0,))[0] != len(files):
             self._flows[read] = len(files), Flow(read, files)
         flow, exact = self._flows[read][1], {"decision": kind == "decision"}
+        if flow.acts:
+            return {"becomes": "an environment's answer", "where": flow.acts, **exact}
         for name in flow.stores.keys() & self.attributes - flow.logs:
             what = "the learning rate" if name == "lr" else f"the attribute {name}"
             return {"becomes": what, "where": flow.stores[name], **exact}

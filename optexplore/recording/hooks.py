@@ -488,7 +488,8 @@ class Hooks:
             kind = "value" if "lr_scheduler" in caller.f_code.co_filename else "array" * is_array
         if kind and site not in self._reads:
             self._reads.add(site)
-            self.steps.read(Read(site, kind))
+            files = {frame.f_code.co_filename for frame in sites.frames()}
+            self.steps.read(Read(site, kind, set(filter(sites.is_users, files))))
 
     def _backward(self, func: Any, what: Function, args: Any, kwargs: Any) -> Any:
         steps, call = self.steps, None

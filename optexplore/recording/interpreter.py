@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..errors import OptexploreError
 from ..problems.batches import map_tensors
 from ..problems.randomness import CPU
 from . import pickles
@@ -289,7 +290,13 @@ class Interpreter:
         if call.results and call.number in self.known:
             return
         outside = self.decode(outside)
-        _, members = pickles.load(content, outside)
+        try:
+            _, members = pickles.load(content, outside)
+        except (ImportError, AttributeError) as error:
+            raise OptexploreError(
+                f"The script's objects cannot be made here: {error}. A replay needs the libraries "
+                "that the script had, in like versions."
+            ) from error
         self.known.update(
             (number, each) for number, each in zip(numbers, members, strict=True) if number
         )

@@ -608,14 +608,11 @@ class Steps:
             update.stepper.facts = facts
             everyone = [each.facts for each in dict.fromkeys([*self._before, *self.stepped])]
             idle = [name for each in everyone for name in each.get("no_gradient", ())]
-            self.out.put(
-                {
-                    "kind": "fact",
-                    "step": self.step,
-                    **facts,
-                    "no_gradient": list(dict.fromkeys(idle)),
-                }
-            )
+            frozen = [
+                k for k in facts["frozen"] if all(k in e.get("frozen", [k]) for e in everyone)
+            ]
+            shared = {"no_gradient": list(dict.fromkeys(idle)), "frozen": frozen}
+            self.out.put({"kind": "fact", "step": self.step, **facts, **shared})
 
     def _fact(self, name: str, once: bool = False) -> None:
         if not (once and name in self._told):

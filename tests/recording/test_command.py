@@ -132,6 +132,25 @@ def test_two_processes(tmp_path):
     assert run.exact
 
 
+def test_an_action_that_reaches_an_environment_through_other_files(tmp_path):
+    (tmp_path / "agent.py").write_text(
+        "import torch\n"
+        "opt = torch.optim.Adam((net := torch.nn.Linear(1, 1)).parameters())\n"
+        "def act(state):\n    return net(torch.tensor([state])).item()\n"
+        "def learn(memory):\n"
+        "    opt.zero_grad()\n    net(torch.tensor([memory[-1]])).backward()\n    opt.step()\n"
+    )
+    (tmp_path / "main.py").write_text(
+        "import agent, types\n"
+        "env, memory = types.SimpleNamespace(step=abs), [1.0]\n"
+        "for _ in range(5):\n"
+        "    memory += [env.step(agent.act(memory[-1]))]\n    agent.learn(memory)\n"
+    )
+    ended(python(tmp_path, "-m", "optexplore", "record", "--to", "x", "main.py"))
+    (text,) = ox.load_recording(tmp_path / "x").events.text
+    assert "agent.py:4" in text and "main.py:4" in text and "frozen" in text
+
+
 def test_stored_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch, capsys):
     model, past = recorded(tmp_path / "mine")
     changed = shutil.copytree(past.path, tmp_path / "changed")
