@@ -24,7 +24,7 @@ from .copies import Generators, set_state, state_from_bytes
 from .index import StepIndex
 from .inputs import key_of
 from ..store.packing import DTYPES
-from ..store.tensors import Layout
+from ..store.tensors import Layout, as_bytes
 
 # %% ../../nbs/recording/interpreter.ipynb #50f1de87
 class Failed(NamedTuple):
@@ -303,9 +303,7 @@ class Interpreter:
         self.lasting.update(filter(None, numbers))
         for number, storage in zip(memories, outside, strict=True):
             if number:
-                self.known[-number] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(
-                    storage
-                )
+                self.known[-number] = as_bytes(storage)
         for member in members if self.device == CPU else ():
             if isinstance(member, torch.amp.GradScaler):
                 member._device = "cpu"

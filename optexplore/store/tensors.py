@@ -70,7 +70,8 @@ def sent(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
+    return empty.set_(storage, 0, (storage.nbytes(),), (1,))
 
 # %% ../../nbs/store/tensors.ipynb #264012e1
 class Layout(NamedTuple):

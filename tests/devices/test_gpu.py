@@ -279,3 +279,22 @@ def test_a_loop_is_recorded_without_waiting_replayed_and_diagnosed(tmp_path):
     run = ox.load_recording(tmp_path).replay(make(), device=CARD)
     assert run.exact and torch.equal(weights(run.model), weights(model))
     assert run.inspect(3).loss == run.history.loss[3] and not ox.diagnose(run).notes
+
+
+def test_a_model_on_two_devices_is_recorded_and_replayed_on_either(tmp_path):
+    body, head = nn.Linear(X.shape[1], 8).to(CARD), nn.Linear(8, 3)
+    groups = [
+        {"params": body.parameters(), "capturable": not pretend},
+        {"params": head.parameters()},
+    ]
+    opt = torch.optim.Adam(groups, 0.01)
+    with ox.record(folder=tmp_path):
+        for _ in range(6):
+            opt.zero_grad()
+            F.cross_entropy(head(body(X.to(CARD)).cpu()), Y).backward()
+            opt.step()
+    past = ox.load_recording(tmp_path)
+    assert past.events.empty and past.history.grad_norm.notna().all()
+    for device in CARD, "cpu":
+        run = past.replay(device=device)
+        assert run.exact and run.fork(at=2, lr_scale=0.5).advance().step == 6
