@@ -32,6 +32,7 @@ from .background import Background, Fuse, say
 from .batches import Batches, Draw
 from .hooks import Hooks, deaf
 from .loggers import Loggers
+from .snapshots import optimizer_as_data
 from .steps import Steps
 from .tracer import Tracer
 from ..storage import PathLike, as_path, new_run_folder
@@ -312,8 +313,8 @@ def record(
         model, folder = None, model
     if not isinstance(model, nn.Module | None):
         raise OptexploreError(f"model={brief(model)} should be an nn.Module.", "model")
-    if optimizer is not None:
-        innermost(optimizer, "record")
+    given = None if optimizer is None else innermost(optimizer, "record")
+    about = {} if given is None else {"optimizer": optimizer_as_data(given)}  # for a monitor
     options = Options(budget_gb, batches, steer, every)
     path = new_run_folder("run") if folder is None else as_path(folder)
-    return Recorder(path.absolute(), options, None if model is None else bare(model))
+    return Recorder(path.absolute(), options, None if model is None else bare(model), **about)

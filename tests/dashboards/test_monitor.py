@@ -55,7 +55,7 @@ def test_steering_a_script_beside_its_scheduler(tmp_path, monitor, steer):
                 with refuses("less than 1"):
                     board.set(beta1=2)
                 assert "Waiting" in board.steering.text
-                wait_for(lambda: len(rec._listener.scribe.requests) == 2)
+                wait_for(lambda: len(rec._out.requests) == 2)
             elif step == 6 and steer:
                 wait_for(lambda: board.steering.text == "The script took lr=0.01 at step 5.")
             opt.zero_grad()
