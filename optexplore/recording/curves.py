@@ -57,7 +57,7 @@ def curves_of(lines: dict[int, list[Part]], file: str = "numbers") -> Curves:
 
 # %% ../../nbs/recording/curves.ipynb #ab3133f9
 _VALIDATION = re.compile(
-    r"(?i)(?:val|eval|valid|validation)[_/](.+)|(.+)[_/](?:val|eval|valid|validation)"
+    r"(?i)(?:val|eval|valid|validation)[_/ ](.+)|(.+)[_/ ](?:val|eval|valid|validation)"
 )
 _NOT_SCORES = ("runtime", "per_second", "preparation_time", "_step")
 

@@ -584,6 +584,9 @@ class Hooks:
                     and any(p.requires_grad or id(p) in entries for p in (first, *weights))
                 )
             )
+            if has_weights and not involved and torch.is_grad_enabled():
+                # A hook can make a frozen model's activations want gradients, as peft's does.
+                involved = any(layer._forward_hooks for layer in module.modules())
         path = self._opening(type(module), module) if involved and has_weights else 0
         keeps_statistics = (
             path is None and module.training and next(module.buffers(), None) is not None

@@ -7,6 +7,7 @@ __all__ = ['Points', 'Log', 'KINDS', 'in_order', 'log_in', 'read_log']
 
 # %% ../../nbs/recording/logs.ipynb #50ca9284
 import contextlib
+import csv
 import json
 import re
 from collections.abc import Iterator
@@ -41,7 +42,8 @@ def _trainer_state(path: Path) -> list[Log]:
     return [log]
 
 # %% ../../nbs/recording/logs.ipynb #c174ee1d
-_STEPS = ("step", "Step", "_step", "global_step", "train/global_step", "trainer/global_step")
+_EMPTY = ("", "-", "n/a", "N/A", "NA", "#N/A", "None", "null")
+_STEPS = ("step", "_step", "global_step", "train/global_step", "trainer/global_step")
 _GROUPED = r"-?[1-9]\d{0,2}(?:[%s\s']\d{3})+(?:%s\d*)?"
 
 
@@ -67,9 +69,14 @@ def _number(cell: str, mark: str) -> float | None:
 
 def _table(path: Path) -> list[Log]:
     options: dict[str, Any] = {"dtype": str, "keep_default_na": False, "encoding": "utf-8-sig"}
-    table = pd.read_csv(path, sep=None, engine="python", skipinitialspace=True, **options)
+    try:
+        table = pd.read_csv(path, sep=None, engine="python", skipinitialspace=True, **options)
+    except csv.Error:
+        raise ValueError("it has no columns") from None
     table = table.rename(columns=str.strip).fillna("").map(str.strip)
-    if (clock := next((name for name in _STEPS if name in table), None)) is None:
+    if (
+        clock := next((c for name in _STEPS for c in table if str(c).lower() == name), None)
+    ) is None:
         raise ValueError(f"it has no column 'step', but {', '.join(table.columns[:6])}")
     table = table[(table[clock] != clock) & (table != "").any(axis=1)]
     values, runs = table.drop(columns=clock), dict[str, Log]()
@@ -80,7 +87,11 @@ def _table(path: Path) -> list[Log]:
     for column in values:
         # Weights & Biases heads a column "run - name", and adds two for the range of a group.
         run, _, name = str(column).rpartition(" - ")
-        cells = [(n, c, _number(c, mark)) for n, c in zip(steps, values[column], strict=True) if c]
+        cells = [
+            (n, c, _number(c, mark))
+            for n, c in zip(steps, values[column], strict=True)
+            if c not in _EMPTY
+        ]
         points = [(int(step or 0), x) for step, _, x in cells if x is not None]
         if 2 * len(points) > len(cells) and not re.search("^_|__MIN$|__MAX$|^Unnamed: ", name):
             for step, cell, _ in (each for each in cells if each[2] is None):
@@ -145,7 +156,7 @@ def in_order(points: Points) -> Points:
     return ordered
 
 # %% ../../nbs/recording/logs.ipynb #6343d353
-_TRAIN = r"(?:train(?:ing)?[_/])?"
+_TRAIN = r"(?:train(?:ing)?[_/ ])?"
 _NAMES = {
     "loss": [rf"{_TRAIN}loss_step", rf"{_TRAIN}loss(?:[_/]train(?:ing)?)?", rf"{_TRAIN}loss_epoch"],
     "lr": [r"(?:.*/|train_)?(?:lr|learning[_ ]rate)", r"lr-.*(?<!momentum)(?<!weight_decay)"],

@@ -69,6 +69,7 @@ TABLES = {
     "decimal commas": "step;loss\n999;0,5\n1.049;1.250,25\n;\n",
     "tabs": "step\tloss\n999\t5E-1\n1\u00a0049\t1250.25\n",
     "sorted downwards": "step, loss\n1049.0, 1250.25\n999.0, 0.5\n",
+    "retyped": "STEP,Train Loss\n999,0.5\n1000,n/a\n1049,1250.25\n",
     "joined": "step,loss\n999,0.5\nstep,loss\n1049,1250.25\n",
     "a chart's": '"Step","a - train/loss","a - train/loss__MIN"\n999,0.5,0\n1049,1250.25,',
     "a history": ",_step,_runtime,loss,note\n0,999,3.5,0.5,text\n1,1049,4.5,1250.25,\n",
@@ -85,6 +86,7 @@ def test_tables_as_people_save_them(tmp_path, name):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("", "no columns"),
         ("step;loss\n1;2,303\n2;1,912\n", "decimals or thousands"),
         ("step,loss\n1,0.5\n1.049,0.5\n", "1.049.* not a whole number"),
         ("step,loss\n1,0.5\n2,0.4\n3,#NUM!\n", "#NUM!.* at step 3"),

@@ -57,6 +57,13 @@ def test_a_file_system_without_locks(tmp_path, monkeypatch):
     assert recorded(tmp_path, 3)[1].steps == 3
 
 
+def test_a_model_with_nothing_to_train_is_recorded(tmp_path):
+    model = mlp().requires_grad_(False)
+    model[0].register_forward_hook(lambda layer, inputs, out: out.requires_grad_())
+    past = recorded(tmp_path, 5, lambda _: torch.optim.SGD([{"params": []}]), model)[1]
+    assert past.history.grad_norm.tolist() == [0] * 5 and past.replay().exact
+
+
 def test_a_loop_that_never_updates_is_recorded(tmp_path):
     opt = adam(model := mlp())
     with ox.record(folder=tmp_path):
