@@ -20,7 +20,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import optexplore as ox
 
-SECONDS, ROUNDS = 4, 11  # of each script, and of the comparison
+SECONDS, ROUNDS = 4, 7  # of each script, and of the comparison
 
 
 def mlp():

@@ -291,7 +291,11 @@ class Steps:
         if not this.draws and self.drawn is not None:
             this.draws = [self.drawn]
         this.is_prompt, self.latest = this.draws == [self.latest], None
-        last = [call for call in this.leading if call.role != "scale"][-1:]
+        last = [
+            call
+            for call in this.leading
+            if call.role != "scale" and (call.name, call.args[1:]) != ("div", [1])
+        ][-1:]
         if last and last[0].name in ("div", "truediv") and type(last[0].args[-1]) in (int, float):
             this.divisor = last[0].args[-1]
         if this.call is not None:
