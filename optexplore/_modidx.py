@@ -3847,6 +3847,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'optexplore/recording/hooks.py'),
                                             'optexplore.recording.hooks.Hooks.paused': ( 'recording/hooks.html#hooks.paused',
                                                                                          'optexplore/recording/hooks.py'),
+                                            'optexplore.recording.hooks.Hooks.plateau': ( 'recording/hooks.html#hooks.plateau',
+                                                                                          'optexplore/recording/hooks.py'),
                                             'optexplore.recording.hooks.Hooks.remove': ( 'recording/hooks.html#hooks.remove',
                                                                                          'optexplore/recording/hooks.py'),
                                             'optexplore.recording.hooks.Hooks.scaler': ( 'recording/hooks.html#hooks.scaler',

@@ -224,6 +224,7 @@ class Hooks:
         patch(nn.utils, "get_total_norm", self.total_norm)
         for name in ("scale", "unscale_", "step", "update", "load_state_dict"):
             patch(scaler, name, functools.partial(self.scaler, name))
+        patch(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", self.plateau)
         patch(torch, "clear_autocast_cache", self.clear_autocast_cache)
         patch(torch, "compile", self.wrapping)
         for name in _TRANSFORMS:
@@ -485,7 +486,7 @@ class Hooks:
             call.about, (call.file, call.line) = result, site
         if not is_users:  # a library that trains, as for RL, may hand an array to an environment
             is_array = what.name == "numpy" and _package_of(caller) in self._trainers
-            kind = "value" if "lr_scheduler" in caller.f_code.co_filename else "array" * is_array
+            kind = "array" * is_array
         if kind and site not in self._reads:
             self._reads.add(site)
             files = {frame.f_code.co_filename for frame in sites.frames()}
@@ -604,8 +605,9 @@ class Hooks:
                 with deaf(), self.tracing:
                     tracer.tags.pass_on("", args, inputs, result)
             return result
-        if "DistributedDataParallel" in kinds_of(inner := module._modules.get("_orig_mod")):
-            self._enter_ddp(inner)
+        is_compiled_module = "OptimizedModule" in self._kinds[type(module)]
+        if is_compiled_module and "DistributedDataParallel" in kinds_of(module._orig_mod):
+            self._enter_ddp(module._orig_mod)
         call, refusal = self._begin("call", (module, *args), kwargs, path or 0, {"opaque": True})
         if call is not None:
             call.seen.kind, call.seen.has_weights = type(module).__name__, has_weights
@@ -752,6 +754,10 @@ class Hooks:
         given = [tensors if isinstance(tensors, torch.Tensor) else list(tensors), *args]
         work = functools.partial(original, *given, **kwargs)
         return self.unheard(self.noted, work, "torch.nn.utils.get_total_norm", given, kwargs)
+
+    def plateau(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self.tracer.frozen.append(Outside(*sites.site(), "ReduceLROnPlateau set the rate by it"))
+        return original(*args, **kwargs)
 
     def clear_autocast_cache(self, original: Any) -> Any:
         if self.steps.follows:
@@ -949,7 +955,12 @@ class Hooks:
 
     def _step_within(self, opt: Any) -> None:
         """An optimizer steps inside some other call."""
-        if threading.get_ident() != self.thread:
+        if torch._C._current_graph_task_id() != -1:
+            self.steps.sees_updates = False
+            self.steps.never(
+                "An optimizer steps inside the backward pass, so this has only its loss."
+            )
+        elif threading.get_ident() != self.thread:
             self.steps.note(
                 "An optimizer steps in another thread, which is not recorded.", warn=False
             )

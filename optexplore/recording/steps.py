@@ -117,6 +117,7 @@ class Steps:
     def __init__(self, tracer: Tracer, out: Background, every: int, world: int) -> None:
         self.tracer, self.out, self.every, self.world = tracer, out, every, world
         self.follows = True  # whether calls are being noted
+        self.sees_updates = True
         self.step, self.first, self.has_started = 0, 0, False
         self.stepped: list[Stepper] = []  # in this step
         self.is_ahead = False  # whether the next step is known to be under way
@@ -330,7 +331,7 @@ class Steps:
         lasting = (entry() for entry in self.tracer.known.lasting.copy().values())
         params = [each for each in lasting if isinstance(each, torch.Tensor) and each.requires_grad]
         self._begin(Update(self.idle, params))
-        self.end_update(skipped=True)
+        self.end_update(skipped=self.sees_updates or None)
         self._next_step(0)
         self.tracer.calls += later
 
@@ -505,6 +506,8 @@ class Steps:
             return
         update.is_measured, stepper, clipped = True, update.stepper, self.clipped
         self._note_losses(update)
+        if not self.sees_updates and update.opt is None:
+            return
         if self.follows:
             self._note_model(update)
         trainable = [param for param in update.params if param.requires_grad]

@@ -246,6 +246,30 @@ def test_curves_only_with_the_reason(tmp_path):
             past.replay(mlp(), loss_fn)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_gives_curves_and_says_so(tmp_path):
+    with pytest.warns(match="TorchScript"):
+        _, past = recorded(tmp_path, model=torch.jit.script(mlp()))
+    assert past.history.loss.count() == 20 and "TorchScript" in past.reason
+
+
+def test_a_rate_that_a_plateau_chose_is_said_to_be_frozen(tmp_path):
+    def before(step, model, opt):
+        torch.optim.lr_scheduler.ReduceLROnPlateau(opt).step(1.0)
+
+    assert "ReduceLROnPlateau" in recorded(tmp_path, before=before)[1].events.text.item()
+
+
+def test_updates_inside_the_backward_pass_are_not_called_skipped(tmp_path):
+    opt = adam(model := mlp())
+    model[0].weight.register_post_accumulate_grad_hook(lambda _: opt.step())
+    with pytest.warns(match="inside the backward pass"), ox.record(folder=tmp_path):
+        for batch in batches(4):
+            loss_fn(model, batch).backward()
+    history = ox.load_recording(tmp_path).history
+    assert history.loss.count() == 4 and "skipped" not in history and not history.grad_norm.count()
+
+
 def test_fsdp_gives_curves_and_says_so(tmp_path):
     from torch.distributed.fsdp import fully_shard
 
