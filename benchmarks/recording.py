@@ -4,6 +4,7 @@ python benchmarks/recording.py [speed] [start] [memory]
 """
 
 import contextlib
+import io
 import statistics
 import subprocess
 import sys
@@ -50,7 +51,7 @@ def train(make, size, steps, tool=None):
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         started = time.perf_counter()
         if tool == "ours":
-            stack.enter_context(contextlib.redirect_stderr(None))
+            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
             stack.enter_context(ox.record(folder=folder))
         elif tool == "TensorBoard":
             writer = stack.enter_context(SummaryWriter(folder))

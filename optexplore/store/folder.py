@@ -7,6 +7,7 @@ __all__ = ['FORMAT', 'VERSION', 'HEADER', 'STEERING', 'EVENTS', 'LOCK', 'NUMBER'
            'Branch', 'branch_paths', 'branches_of', 'Part', 'line_to']
 
 # %% ../../nbs/store/folder.ipynb #1ddaebb0
+import io
 import json
 from dataclasses import dataclass
 from functools import cached_property
@@ -76,10 +77,17 @@ class Branch:
     def first(self) -> int:
         return int(self.start.get("step", 0))
 
-    @property
+    @cached_property
     def end(self) -> int:
-        """The number of the step after its last whole one."""
-        return self.first + int((self.numbers["column"] == CLOCK).sum())
+        """The number of the step after its last whole one. A training script asks this too."""
+        path, count = self.path / "numbers.bin", 0
+        with path.open("rb") if path.exists() else io.BytesIO() as file:
+            while block := file.read(NUMBER.itemsize << 14):
+                records = np.frombuffer(block, NUMBER, len(block) // NUMBER.itemsize)
+                count += int((records["column"] == CLOCK).sum())
+                if len(block) % NUMBER.itemsize:  # the rest is being written
+                    break
+        return self.first + count
 
     def records(self, name: str) -> NDArray[np.void]:
         path = self.path / f"{name}.bin"

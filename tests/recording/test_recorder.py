@@ -6,6 +6,7 @@ import gc
 import io
 import shutil
 import signal
+import tracemalloc
 import warnings
 from dataclasses import dataclass
 
@@ -268,6 +269,18 @@ def test_updates_inside_the_backward_pass_are_not_called_skipped(tmp_path):
             loss_fn(model, batch).backward()
     history = ox.load_recording(tmp_path).history
     assert history.loss.count() == 4 and "skipped" not in history and not history.grad_norm.count()
+
+
+def test_keeping_to_the_budget_does_not_load_the_curves(tmp_path):
+    writer = BranchWriter(tmp_path, 0)
+    writer.event({"kind": "start"})
+    writer.numbers("numbers", ((step, "seconds", 0.0) for step in range(500_000)))
+    tracemalloc.start()
+    writer.prune(1000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    writer.lock.close()
+    assert peak < writer.path.joinpath("numbers.bin").stat().st_size / 4
 
 
 def test_fsdp_gives_curves_and_says_so(tmp_path):
