@@ -607,7 +607,7 @@ class Tracer:
             id(o): self.encode(o, call) for o in outside if not any(o is each for each in new)
         }
         call.role = "copy" * any(getattr(each, "grad_fn", None) is not None for each in outside)
-        self.is_altered |= any(map(nn.parameter.is_lazy, members))  # as it is about to be
+        self.is_altered |= any(nn.parameter.is_lazy(m) for m in members if torch.is_tensor(m))
         numbers = {id(member): number for number, member in enumerate(members, self.next)}
         self.append(call, len(members))
         for member in members:
