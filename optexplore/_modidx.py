@@ -4399,8 +4399,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'optexplore/recording/recorder.py'),
                                                'optexplore.recording.recorder.Recorder.log': ( 'recording/recorder.html#recorder.log',
                                                                                                'optexplore/recording/recorder.py'),
-                                               'optexplore.recording.recorder.Recorder.look': ( 'recording/recorder.html#recorder.look',
-                                                                                                'optexplore/recording/recorder.py'),
                                                'optexplore.recording.recorder._after_fork': ( 'recording/recorder.html#_after_fork',
                                                                                               'optexplore/recording/recorder.py'),
                                                'optexplore.recording.recorder._closed': ( 'recording/recorder.html#_closed',

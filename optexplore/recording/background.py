@@ -108,7 +108,7 @@ class Background:
     """Writes items to a branch. With `listens`, it also collects a monitor's `requests`."""
 
     def __init__(self, writer: BranchWriter, fuse: Fuse, listens: bool) -> None:
-        self.writer, self.fuse, self.budget, self.keeps = writer, fuse, 0, True
+        self.writer, self.fuse, self.budget = writer, fuse, 0
         self.requests, self.waiting = deque[Any](), 0  # and the bytes that are not yet written
         self._spikes, self._evaluations, self._feedback = SpikeFinder(), Evaluations(), Feedback()
         self._repeats: dict[int, int] = {}  # of pieces with the same lines, which are only sampled

@@ -723,7 +723,7 @@ class Hooks:
         ):
             return self.unheard(work)
         kind = "torch.nn.Module" if isinstance(owner, nn.Module) else "torch.optim.Optimizer"
-        real = getattr(owner, "_optimizer", owner)  # Lightning's wrapper passes for one
+        real = owner if isinstance(owner, nn.Module) else innermost(owner, "zero_grad")
         return self.unheard(
             self.noted, work, f"{kind}.zero_grad", (real, *args), kwargs, role="zero"
         )

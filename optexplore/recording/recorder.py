@@ -134,12 +134,6 @@ class Recorder:
                 say(f"{name}={brief(value)} is not one number, so it is not recorded.")
         self._log({f"logged_{k}" if k in OWN else k: value for k, value in numbers.items()})
 
-    def look(self) -> None:
-        """Take what a framework has logged now, and not when the next step begins."""
-        if (hooks := self._active()) is not None:
-            with deaf(), hooks.measuring:
-                self._loggers.look()
-
     def close(self, error: BaseException | None = None) -> None:
         """Write what is left, take the hooks off, and let go of the folder."""
         hooks, self._hooks = self._hooks, None

@@ -728,13 +728,13 @@ class Steps:
         if whole and self._is_whole:
             self._add_whole(tail)
         if tail.calls or tail.whole:
-            self._send(tail, with_files=whole)
+            self._send(tail)
         tracer.calls, self._mark = later, (0, *self._mark[1:])
         self.step, self._before, self.stepped = self.step + 1, self.stepped, []
         self._touched, self._opened_at, self._is_whole = set(), None, self.follows
         tracer.keeps_scalars = False
 
-    def _send(self, piece: Piece, with_files: bool = True) -> None:
+    def _send(self, piece: Piece) -> None:
         tracer = self.tracer
         if not self._is_whole:
             if self._last_sent == self.step and "tail" not in piece.about:
