@@ -148,9 +148,9 @@ class LandscapeExplorer(JobDashboard[ExplorerHost, ExplorerReport]):
         stopped = not report.status.doing and (outdated or not report.finished)
         ending = "Failed" if report.status.problem else "Cancelled"
         if stopped and report.wanted:
-            self._offer("Resume", self.refresh, f"{ending} before the landscape was finished.")
+            self.notice.say(f"{ending} before the landscape was finished.", "Resume", self.refresh)
         else:
-            self._offer("")
+            self.notice.say("")
         if land is None or request is None:
             return
         if (state := (request, land.loss.tobytes(), self.view_menu.value)) != self._drawn:

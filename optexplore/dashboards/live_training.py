@@ -339,7 +339,7 @@ class LiveTraining(WorkerDashboard[Session, SessionReport]):
                 self._offer_back(left, news)
 
         self.cursor = None
-        self._offer("", notice="Restoring the branches…")
+        self.notice.say("Restoring the branches…")
         restoring = self.ask(Session.resume, as_path(folder).absolute(), self.configs)
         restoring.add_done_callback(restored)
 
@@ -353,7 +353,7 @@ class LiveTraining(WorkerDashboard[Session, SessionReport]):
         if folder:
             self.resume(folder)
             if self.notice.text.startswith("Restoring"):
-                self._offer("Cancel", partial(self.restart, False), self.notice.text)
+                self.notice.say(self.notice.text, "Cancel", partial(self.restart, False))
 
     def draw(self, report: SessionReport) -> None:
         """Show one of the worker's reports."""
@@ -377,9 +377,9 @@ class LiveTraining(WorkerDashboard[Session, SessionReport]):
         self.problem.say(report.problem)
         if (safe := report.safe_step) is not None and not self.task.train.limit:
             notice = "A new branch can try again from before it."
-            self._offer(f"Go back to step {safe:,}", partial(self.fork, safe), notice)
-        elif self.offer.description.startswith("Go back"):
-            self._offer("")
+            self.notice.say(notice, f"Go back to step {safe:,}", partial(self.fork, safe))
+        elif self.notice.button.description.startswith("Go back"):
+            self.notice.say("")
         self.view.draw(report)
 
     def _show_numbers(self, report: SessionReport) -> None:
@@ -485,7 +485,7 @@ class LiveTraining(WorkerDashboard[Session, SessionReport]):
     def _save_as_named(self) -> None:
         with self.refusal.catching():
             path = unused_path(self.file_name.value.strip() or "run.oxrun")
-            then(self.ask(Session.save, path), lambda _: self.saved.say(f"Saved as {path}"))
+            then(self.ask(Session.save, path), lambda _: self.notice.say(f"Saved as {path}"))
 
     def _script_on_screen(self) -> str:
         return self.report.script if self.report else ""
@@ -497,9 +497,9 @@ class LiveTraining(WorkerDashboard[Session, SessionReport]):
     def _offer_back(self, folder: Path | None, news: str = "") -> None:
         if folder:
             notice = f"{news} The branches that were here are kept.".strip()
-            self._offer("Undo", partial(self.resume, folder), notice)
+            self.notice.say(notice, "Undo", partial(self.resume, folder))
         else:
-            self._offer("", notice=news)
+            self.notice.say(news)
 
     def _host(self) -> partial[Session]:
         made = partial(Session, task=self.task, optimizer=self.configs[0])
@@ -522,7 +522,7 @@ class LiveTraining(WorkerDashboard[Session, SessionReport]):
         self.start_button.description = "Start"
         if self._saves.latest():
             notice = "Every branch and edit is on disk, and will come back."
-            self._offer("Restart", self.restart, notice)
+            self.notice.say(notice, "Restart", self.restart)
 
 # %% ../../nbs/dashboards/live_training.ipynb #3b2fdde1
 def train_below(board: Dashboard, task: Task, config: OptimizerConfig, **options: Any) -> None:

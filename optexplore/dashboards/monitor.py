@@ -253,7 +253,7 @@ class Watch(PollingDashboard):
             self.hint.say("")
         waited = self._first_step_at and time.monotonic() - self._first_step_at > 5
         self.busy_note.say(BUSY_NOTE if waited and not self.plot.hears_while_busy else "")
-        self.refresh_code()
+        self.drawn()
 
 
 def watch(opt: torch.optim.Optimizer) -> Watch:
@@ -444,7 +444,7 @@ class Monitor(PollingDashboard):
         self.facts.say(facts)
         self.kept.say(kept.strip())
         self._show_steering(chosen)
-        self.refresh_code()
+        self.drawn()
 
     def _draw_side(self, folder: WatchedFolder, shown: list[TrainingCurves]) -> None:
         view, past, usual = self.tabs.value, folder.past, ("loss", "lr", "grad_norm", "seconds")
@@ -508,7 +508,7 @@ class Monitor(PollingDashboard):
             self.draw()
 
         def diagnosing() -> None:
-            with self.saved.catching():
+            with self.notice.catching():
                 self.diagnose()
 
         def slide(config: Config, name: str) -> None:

@@ -444,12 +444,12 @@ class Playground(Dashboard):
         chosen = min(self.chosen if chosen is None else chosen, len(setup.race.paths) - 1)
         self.view.draw(setup, chosen, in_3d=self.view_menu.value == "3-D")
         self.race_setup, self.chosen = setup, chosen
-        self.saved.say("")
+        self.notice.say("")
         self._show_controls()
         with self.problem.catching():
             if self._shows_stability:
                 self.stability.draw(setup, chosen)
-        self.refresh_code()
+        self.drawn()
 
     def choose(self, index: int) -> None:
         """Show one racer's controls."""
@@ -482,7 +482,7 @@ class Playground(Dashboard):
         with self.problem.catching():
             before = self.race
             self._change(racers=tuple(map(self.race_setup.at_best_rate, self.racers)))
-            self.saved.say(_what_changed(before, self.race))
+            self.notice.say(_what_changed(before, self.race))
 
     def move_start(self, x: float, y: float) -> None:
         """Start every racer from this point."""

@@ -370,7 +370,7 @@ class ScheduleDesigner(Dashboard):
         draw_rates(self.rates, curves, looks, plan.steps, self.log_scale.value, points, lr)
         draw_effect(self.map, self.losses, curves, looks, plan.steps, plan.noise)
         self._show_controls(curves, looks, shape)
-        self.refresh_code()
+        self.drawn()
 
     def choose(self, index: int) -> None:
         """Show one curve's controls."""

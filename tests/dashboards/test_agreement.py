@@ -182,7 +182,7 @@ def test_a_cancelled_landscape_keeps_its_own_name_and_spectrum_waits_for_the_gri
         explorer.cancel()
         wait_for(lambda: explorer.map.notice.startswith("Cancelled"))
         assert "PCA" in explorer.stats.value and explorer.code() == code
-        explorer.offer.click()
+        explorer.notice.button.click()
         wait_for(lambda: "Hessian eigenvectors" in explorer.stats.value)
     finally:
         explorer.close()
@@ -232,7 +232,7 @@ def test_tune_never_ends_higher_and_says_what_it_changed(surface):
     playground.tune()
     for index, name in enumerate(before.names):
         assert not playground.race.losses[index][-1] > before.losses[index][-1]
-        assert (name in playground.saved.text) == (
+        assert (name in playground.notice.text) == (
             playground.racers[index] != before.configs[index]
         )
 

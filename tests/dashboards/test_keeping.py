@@ -28,9 +28,9 @@ def state_of(live):
 
 def kill_and_restart(live):
     live.worker.process.kill()
-    wait_for(lambda: live.offer.description == "Restart")
-    assert "SIGKILL" in live.problem.value and live.stats.state == "stopped"
-    live.offer.click()
+    wait_for(lambda: live.notice.button.description == "Restart")
+    assert "SIGKILL" in live.problem.note.value and live.stats.state == "stopped"
+    live.notice.button.click()
     assert live.branches
     return wait_for(lambda: live.notice.text.startswith("Restored") and live.notice.text)
 
@@ -48,7 +48,7 @@ def test_every_branch_and_edit_survives_two_kills(dashboard, tmp_path, saves):
     for _ in range(2):
         said = kill_and_restart(live)
         assert "3 branches: AdamW up to step 50; AdamW lr=0.02, from step 20 up to step 22" in said
-    assert state_of(live) == before and not live.problem.value
+    assert state_of(live) == before and not live.problem.note.value
 
 
 def test_reset_can_be_undone_even_after_more_training(dashboard):
@@ -57,8 +57,8 @@ def test_reset_can_be_undone_even_after_more_training(dashboard):
     live.fork(10, "lion"), live.step()
     before = state_of(live)
     live.reset(), live.step()
-    assert live.branches == ["AdamW"] and live.offer.description == "Undo"
-    live.offer.click()
+    assert live.branches == ["AdamW"] and live.notice.button.description == "Undo"
+    live.notice.button.click()
     assert state_of(live) == before
 
 
@@ -232,7 +232,7 @@ def test_a_formula_keeps_what_was_set_by_hand_and_is_framed():
     playground.panel.controls["lr"].box.value = "0.05"
     playground.move_start(2, 1)
     playground.formula.value = "x*log(x) + y^2"
-    assert not playground.problem.value and None not in playground.race.reached_at
+    assert not playground.problem.note.value and None not in playground.race.reached_at
     assert playground.racers[0].lr == 0.05 and playground.race_setup.conditions.start == (2, 1)
     assert playground.race.paths[0][-1] == pytest.approx([1 / torch.e, 0], abs=1e-6)
     playground.formula.value = "(x - 50)^2 + (y + 20)^2"

@@ -24,7 +24,7 @@ def test_probes_never_change_the_training(dashboard):
     assert live.report.side.traces[1]["y"][0] == (2 + 2 * 0.5) / 0.05
     assert "full-batch" in live.view.caption.value
     live.find_rate()
-    assert settle(live).status == "finished" and not live.problem.value
+    assert settle(live).status == "finished" and not live.problem.note.value
     assert live.run.history.equals(ox.Run(awkward_task(), config, **live.options).advance().history)
 
 
@@ -69,7 +69,7 @@ def test_a_new_panel_is_one_class_and_one_row(monkeypatch):
 
 def finished(explorer, test=lambda report: True):
     def done():
-        assert not explorer.problem.value
+        assert not explorer.problem.note.value
         report = explorer.report
         return report and not report.status.doing and report.landscape and test(report) and report
 
@@ -102,10 +102,10 @@ def test_the_explorer_shows_what_its_code_computes():
         assert finished(explorer).landscape.evaluated < 513**2
 
         explorer.worker.process.kill()
-        wait_for(lambda: "SIGKILL" in explorer.problem.value)
+        wait_for(lambda: "SIGKILL" in explorer.problem.note.value)
         explorer.panel.controls["size"].box.value = "5"
-        explorer.offer.click()
-        wait_for(lambda: not explorer.problem.value)
+        explorer.notice.button.click()
+        wait_for(lambda: not explorer.problem.note.value)
         finished(explorer, lambda report: report.landscape.loss.shape == (5, 5))
     finally:
         explorer.close()

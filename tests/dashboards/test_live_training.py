@@ -51,9 +51,11 @@ def test_divergence_offers_a_way_back_and_optimizers_switch(dashboard):
     settle(live)
     live.set(lr=1e4)
     live.start()
-    assert settle(live).status == "diverged" and "climbed from" in live.problem.value
-    live.offer.click()
-    assert 80 < settle(live).step < 100 and live.panel.config.lr == 0.1 and not live.problem.value
+    assert settle(live).status == "diverged" and "climbed from" in live.problem.note.value
+    live.notice.button.click()
+    assert (
+        80 < settle(live).step < 100 and live.panel.config.lr == 0.1 and not live.problem.note.value
+    )
     live.optimizer_menu.value = "lion"
     live.step()
     assert settle(live).side and live.run.config.name == "lion" and "beta2" in live.panel.controls
@@ -67,8 +69,8 @@ def test_errors_in_the_model_and_unsendable_tasks(dashboard):
 
     live = dashboard(ox.Task(Broken(4, 2), (X, Y)))
     settle(live)
-    assert "KeyError" in live.problem.value and "in forward" in live.problem.value
-    assert "<b>" not in live.problem.value
+    assert "KeyError" in live.problem.note.value and "in forward" in live.problem.note.value
+    assert "<b>" not in live.problem.note.value
     model = nn.Sequential(nn.Linear(4, 2))
     model[0].guard = threading.Lock()
     children = psutil.Process().children()

@@ -45,14 +45,14 @@ def test_schedules_outside_classes_and_limits():
     assert playground.racers[0] == ox.SGD(momentum=0.5, schedule=ox.Cosine(warmup=20))
     for _ in range(11):
         playground.duplicate()
-    assert len(playground.racers) == 12 and "12 racers" in playground.problem.value
+    assert len(playground.racers) == 12 and "12 racers" in playground.problem.note.value
 
 
 def test_a_bad_formula_keeps_the_picture():
     playground = ox.Playground()
     race = playground.race
     playground.formula.value = "x + <b>"
-    assert playground.race is race and "▶&lt;b&gt;" in playground.problem.value
+    assert playground.race is race and "▶&lt;b&gt;" in playground.problem.note.value
 
 
 def test_closing_leaves_no_widgets():
@@ -70,7 +70,7 @@ def test_the_designer_draws_every_schedule_and_its_code_gives_it_back():
     designer = ox.ScheduleDesigner(["constant"], steps=100)
     for name in designer.kind_menu.options:
         designer.kind_menu.value = name
-        assert not designer.problem.value and designer.config.schedule.name == name
+        assert not designer.problem.note.value and designer.config.schedule.name == name
         exec(designer.code(), scope := {})
         drawn = np.frombuffer(designer.rates.frame["paths"][0]["y"]["f4"], "<f4")
         np.testing.assert_allclose(drawn, scope["config"].rates(100, **scope["clock"]), rtol=1e-6)
@@ -95,7 +95,7 @@ def test_the_designer_loads_a_nemo_file_and_edits_lists():
     designer.load(DATA / "reference/configs/01_flat.yaml")
     assert designer.config == ox.load_config(DATA / "reference/configs/01_flat.yaml")
     designer.load("missing.yaml")
-    assert "missing.yaml" in designer.problem.value and len(designer.configs) == 2
+    assert "missing.yaml" in designer.problem.note.value and len(designer.configs) == 2
 
 
 def test_the_designer_shows_a_warm_up_that_is_a_share_of_the_run(tmp_path):

@@ -18,7 +18,7 @@ def test_an_error_in_drawing_leaves_the_training_running(dashboard):
     draw, live.view.draw = live.view.draw, lambda *_: 1 / 0
     live.start()
     assert settle(live).status == "finished"
-    assert "ZeroDivisionError" in live.trouble.value and not live.problem.value
+    assert "ZeroDivisionError" in live.trouble.value and not live.problem.note.value
     live.view.draw = draw
     live.step()
     assert settle(live).step == 61 and not live.trouble.value
@@ -39,11 +39,12 @@ def test_an_autosave_that_keeps_failing_is_reported_and_training_goes_on(dashboa
     live.restart()
     live.start()
     assert (
-        settle(live).status == "finished" and "Autosave failed. ZeroDivision" in live.problem.value
+        settle(live).status == "finished"
+        and "Autosave failed. ZeroDivision" in live.problem.note.value
     )
     live.trouble.say("The work goes on")
     live.worker.process.kill()
-    wait_for(lambda: "SIGKILL" in live.problem.value)
+    wait_for(lambda: "SIGKILL" in live.problem.note.value)
     assert not live.trouble.value
 
 

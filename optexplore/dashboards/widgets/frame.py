@@ -18,7 +18,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle, display
 
 from . import parts
-from .parts import Note, Stats, Widget, button, styled
+from .parts import Notice, Stats, Widget, button, styled
 from .plot import WidgetWithId, static
 from ...errors import OptexploreError
 from ...files import unused_path
@@ -123,8 +123,8 @@ class Dashboard(DashboardBox, widgets.VBox):
     def __init__(self) -> None:
         super().__init__()
         self.stats, self.code_box, self.page = Stats(), CodeBox(), PageAgent()
-        self.problem, self.saved = Note(style="ox-problem"), Note(style="ox-notice")
-        self.notes: list[Widget] = [self.problem, self.saved]
+        self.problem, self.notice = Notice(self.state, "ox-problem"), Notice(self.state)
+        self.notes: list[Widget] = [self.problem, self.notice]
         self.page.on_msg(self._keep_still)
         self._code_source: Callable[[], str] | None = None
 
@@ -142,6 +142,10 @@ class Dashboard(DashboardBox, widgets.VBox):
     def accent(self, colour: str) -> None:
         """Give the sliders one of the palette's colours."""
         self._colour.value = f"<style>.ox-{self.model_id} {{ --ox-accent: {colour} }}</style>"
+
+    def state(self) -> object:
+        """What is on screen, as a value. A notice is withdrawn when this changes."""
+        return None
 
     def code(self) -> str:
         """The library calls that reproduce what is on screen."""
@@ -162,10 +166,10 @@ class Dashboard(DashboardBox, widgets.VBox):
         """A button that writes a new file, and says where."""
 
         def save() -> None:
-            self.saved.say("")
+            self.notice.say("")
             with self.problem.catching():
                 write(path := unused_path(name if isinstance(name, str) else name()))
-                self.saved.say(f"Saved as {path}")
+                self.notice.say(f"Saved as {path}")
 
         return button(label, tip, save)
 
@@ -179,8 +183,11 @@ class Dashboard(DashboardBox, widgets.VBox):
         with self.code_box.hold_sync():
             self.code_box.code, self.code_box.copies = code, self.code_box.copies + 1
 
-    def refresh_code(self) -> None:
-        """Bring the copied code up to date, if it is showing."""
+    def drawn(self) -> None:
+        """Call this after each drawing. It reviews the notices, and updates any copied code."""
+        for note in self.notes:
+            if isinstance(note, Notice):
+                note.review()
         if self._code_source and self.code_box.code:
             self.code_box.code = self._code_source()
 

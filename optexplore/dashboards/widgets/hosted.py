@@ -14,7 +14,7 @@ from typing import Any, Concatenate, Generic, TypeVar
 import ipywidgets as widgets
 
 from .frame import Dashboard
-from .parts import Note, button, fold, grow, reveal, row
+from .parts import Note, Notice, button, fold, reveal
 from ...errors import OptexploreError
 from ...worker.handle import Arguments, HostT, Result, Worker
 from ...worker.server import Host, JobReport, JobStatus
@@ -30,10 +30,9 @@ class WorkerDashboard(Dashboard, Generic[HostT, ReportT]):
         super().__init__()
         self.report: ReportT | None = None
         self.status, self.warnings = Note(), Note(style="ox-warning")
-        self.refusal, self.trouble = Note(style="ox-problem"), Note(style="ox-problem")
-        self.notice, self.output = grow(Note(style="ox-notice")), Note(style="ox-output")
-        self.offer = button("", "The suggested next step", lambda: self._offered(), main=True)
-        self.notes += [self.refusal, self.trouble, self.warnings, row(self.notice, self.offer)]
+        self.refusal, self.trouble = Notice(self.state, "ox-problem"), Note(style="ox-problem")
+        self.output = Note(style="ox-output")
+        self.notes += [self.refusal, self.trouble, self.warnings]
 
     def _host(self) -> partial[HostT]:
         raise NotImplementedError
@@ -46,7 +45,7 @@ class WorkerDashboard(Dashboard, Generic[HostT, ReportT]):
         """Start a new worker."""
         if hasattr(self, "worker"):
             self.worker.close()
-        self._offer("")
+        self.notice.say("")
         self.problem.say("")
         self.status.say("Starting the worker…")
         self.worker: Worker[HostT] = Worker(self._show, self._troubled, self._died, self._printed)
@@ -92,7 +91,7 @@ class WorkerDashboard(Dashboard, Generic[HostT, ReportT]):
                 self.trouble.say("")
         finally:
             self.report = report
-        self.refresh_code()
+        self.drawn()
 
     def _printed(self, text: str) -> None:
         self.output.say(text)
@@ -103,16 +102,8 @@ class WorkerDashboard(Dashboard, Generic[HostT, ReportT]):
     def _died(self, reason: str) -> None:
         self.status.say("Stopped")
         self.trouble.say("")
-        self.problem.say(reason)
-        self._offer("Restart", self.restart)
-
-    def _offer(
-        self, label: str, action: Callable[[], object] = lambda: None, notice: str = ""
-    ) -> None:
-        """Show, or with no words hide, a notice and its button."""
-        self.notice.say(notice)
-        self.offer.description, self._offered = label, action
-        reveal(self.offer, bool(label))
+        self.problem.say(reason, about=lambda: self.worker)
+        self.notice.say("", "Restart", self.restart, about=lambda: self.worker)
 
 
 def then(future: Future[Result], action: Callable[[Result], object]) -> None:
@@ -137,7 +128,7 @@ class JobDashboard(WorkerDashboard[HostT, JobReportT]):
     def _redraw(self, _: object = None) -> None:
         if self.report:
             self.draw(self.report)
-        self.refresh_code()
+        self.drawn()
 
     def cancel(self) -> None:
         """Stop the work under way."""

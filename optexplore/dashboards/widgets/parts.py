@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['Widget', 'Action', 'styled', 'row', 'actions', 'grow', 'button', 'compact', 'column', 'pictures', 'reveal', 'fold',
-           'markup', 'Note', 'heading', 'Stats', 'quietly', 'on_edit', 'checkbox', 'step_slider', 'dropdown',
+           'markup', 'Note', 'heading', 'Notice', 'Stats', 'quietly', 'on_edit', 'checkbox', 'step_slider', 'dropdown',
            'show_menu', 'chooser', 'tabs', 'offer', 'Picker', 'descendants', 'keep_responsive', 'close_all_of',
            'replace_children']
 
-# %% ../../../nbs/dashboards/widgets/parts.ipynb #ea3629d7
+# %% ../../../nbs/dashboards/widgets/parts.ipynb #1052d2f2
 import html
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +19,7 @@ import ipywidgets as widgets
 
 from ...errors import OptexploreError
 from ...plots.style import Spec
+from ...worker.as_of import AsOf, State
 
 Widget: TypeAlias = widgets.Widget
 Action = Callable[[Any], object]  # what to do with a control's new value
@@ -95,18 +96,57 @@ class Note(widgets.HTML):
         self.text, self.value = text, html.escape(text)
         reveal(self, bool(text))
 
+
+def heading(text: str) -> Note:
+    return Note(text, "ox-heading")
+
+# %% ../../../nbs/dashboards/widgets/parts.ipynb #d7c6b6de
+class Notice(widgets.HBox):
+    """A message and perhaps a button, which last as long as the state that they describe."""
+
+    def __init__(self, state: State, style: str = "ox-notice") -> None:
+        self.state, self.note = state, grow(Note(style=style))
+        self.button = button("", "The suggested next step", self._press, main=True)
+        super().__init__([self.note, self.button])
+        self.add_class("ox-row")
+        self.say("")
+
+    @property
+    def text(self) -> str:
+        return str(self.note.text)
+
+    def say(
+        self,
+        text: str,
+        label: str = "",
+        action: Callable[[], object] | None = None,
+        about: State | None = None,
+    ) -> None:
+        """Show a message, and a button if it has a `label`. With no words, show nothing."""
+        self._as_of = AsOf(about or self.state) if text or label else None
+        self.button.description, self._action = label, action
+        self.note.say(text)
+        reveal(self.button, bool(label))
+        reveal(self, bool(text or label))
+
+    def review(self) -> None:
+        """Withdraw it if it is out of date."""
+        if (as_of := self._as_of) and not as_of.current:
+            self.say("")
+
     @contextmanager
     def catching(self) -> Iterator[None]:
-        """Clear the note, and show in it any refusal that the block raises."""
+        """Clear the notice, and show in it any refusal that the block raises."""
         self.say("")
         try:
             yield
         except OptexploreError as error:
             self.say(str(error))
 
-
-def heading(text: str) -> Note:
-    return Note(text, "ox-heading")
+    def _press(self) -> None:
+        self.review()
+        if self._action:
+            self._action()
 
 # %% ../../../nbs/dashboards/widgets/parts.ipynb #418d98eb
 class Stats(widgets.HTML):
