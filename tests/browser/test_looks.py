@@ -38,12 +38,44 @@ FAULTS = """board => {
 }"""
 
 
+PLACES = """board => [...board.querySelectorAll(".ox-plot, button, input, select, .noUi-base")]
+    .filter(el => el.checkVisibility() && !el.closest(".ox-notes, .ox-plot *"))
+    .map(el => Object.values(el.getBoundingClientRect().toJSON()))"""
+# A cell that is run scrolls the notebook, so the messages are sent without one.
+KERNEL = """code => jupyterapp.shell.currentWidget.sessionContext.session.kernel
+    .requestExecute({code}).done.then(() => null)"""
+MESSAGES = """
+board = app.playground
+board.problem.say("Traceback" + "\\n  a line" * 6)
+board.notice.say("Something lasting. " * 12, "Act")
+board.stats.say({"a label that has grown " * 3: "1" * 40, "another": "2" * 40})
+next(iter(board.panel.controls.values())).message.say("Refused. " * 12)
+"""
+
+
+def messages_move_nothing(lab, board):
+    for width in (820, 1280):
+        lab.page.set_viewport_size({"width": width, "height": 800})
+        lab.page.wait_for_timeout(600)
+        before = board.evaluate(PLACES)
+        lab.page.evaluate(KERNEL, MESSAGES)
+        for words in ("Traceback", "Something lasting"):
+            expect(lab.text(words)).to_be_in_viewport(ratio=0.99, timeout=10_000)
+        assert board.evaluate(PLACES) == before
+        lab.page.evaluate(KERNEL, "board.notice.say(''), board.problem.say('')")
+        expect(lab.text("Traceback")).to_be_hidden()
+        assert board.evaluate(PLACES) == before
+
+
 def test_every_tab_fits_and_can_be_read(tmp_path):
-    with notebook(tmp_path, "import optexplore as ox\nox.app('spirals')", height=800) as lab:
+    cell = "import optexplore as ox\n(app := ox.app('spirals'))"
+    with notebook(tmp_path, cell, height=800) as lab:
         lab.run_cell(0)
         lab.page.get_by_role("button", name="Pause").wait_for()  # the race plays by itself
         lab.choose("Add an optimizer", "lion")
         board = lab.page.locator(".ox-dashboard:visible")
+        expect(board.locator(".ox-picker")).to_contain_text("Lion")
+        messages_move_nothing(lab, board)
         ready = {
             "Playground": "Lion",
             "Live training": "It holds",

@@ -135,7 +135,7 @@ class Dashboard(DashboardBox, widgets.VBox):
         top = styled(parts.row(*toolbar), "ox-toolbar")
         notes = styled(widgets.VBox(self.notes), "ox-notes")
         body = styled(widgets.HBox(columns), "ox-body", f"ox-{self.model_id}")
-        self.children = [self.page, top, notes, body, self.code_box, self._colour]
+        self.children = [self.page, top, body, notes, self.code_box, self._colour]
         self.add_class("ox-dashboard")
         parts.keep_responsive(self)
 
