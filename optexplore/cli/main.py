@@ -27,8 +27,15 @@ def split_folder(words: list[str]) -> tuple[str | None, list[str]]:
             return word, words[:index] + words[index + 1 :]
     return None, words
 
-# %% ../../nbs/cli/main.ipynb #e8fb699a
-def diagnose_folder(folder: Path, seconds: float | None, trust: bool, as_json: bool = False) -> int:
+# %% ../../nbs/cli/main.ipynb #dd10a06b
+def diagnose_folder(
+    folder: Path,
+    seconds: float | None,
+    trust: bool,
+    as_json: bool = False,
+    page: str | None = None,
+    examples: bool = False,
+) -> int:
     """Print the diagnosis of a recording, and give the exit status. Progress goes to stderr."""
     from tqdm.auto import tqdm
 
@@ -45,6 +52,9 @@ def diagnose_folder(folder: Path, seconds: float | None, trust: bool, as_json: b
         if as_json or "--trust" in note:
             say(note)
     print(json.dumps(report.as_data(), indent=1) if as_json else report)
+    if page is not None:
+        report.save(page, examples)
+        say(f"Saved the report as {page}.")
     return {"healthy": 0, "faulty": 1, "undecided": 3}[report.verdict]
 
 # %% ../../nbs/cli/main.ipynb #65409fd8
@@ -74,6 +84,8 @@ def _parser() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     diagnose.add_argument("folder", type=Path)
     diagnose.add_argument("--seconds", type=float, metavar="N", help="default: as long as it needs")
     diagnose.add_argument("--json", action="store_true", help="print the findings as JSON")
+    diagnose.add_argument("--html", metavar="FILE", help="also save the report as one page")
+    diagnose.add_argument("--examples", action="store_true", help="put training examples in it")
     diagnose.add_argument("--trust", action="store_true", help="run its code, whoever recorded it")
     commands.add_parser("doctor", help="report versions and devices, and check the widgets")
     others = "Other flags, such as --no-browser and --port, go to JupyterLab."
@@ -93,7 +105,10 @@ def main(argv: list[str] | None = None) -> None:
         return record_script(given)
     with exiting_on_error():
         if given.command == "diagnose":
-            sys.exit(diagnose_folder(given.folder, given.seconds, given.trust, given.json))
+            if given.examples and given.html is None:
+                parser.error("--examples is for the saved report, so give --html FILE too")
+            output = given.json, given.html, given.examples
+            sys.exit(diagnose_folder(given.folder, given.seconds, given.trust, *output))
         if given.command == "doctor":
             from optexplore.cli.doctor import doctor
 

@@ -276,15 +276,24 @@ class Case:
         return Forks(self.run, self.seconds)
 
     @property
+    def optimizer_name(self) -> str:
+        if isinstance(self.subject, Run):
+            return self.subject.config.name
+        return str(self.subject.start.get("optimizer", {}).get("name", "")).lower()
+
+    @property
     def first_model(self) -> nn.Module:
         return self.forks.at(self.start).model
 
-    def text_at(self, site: Site) -> str:
-        """A line of the user's code, as it was when it ran."""
-        kept = [e for e in self.script.events if e["kind"] == "lines" and e["file"] == site[0]]
+    def lines_around(self, site: Site) -> dict[int, str]:
+        """A line of the user's code as it was when it ran, and any recorded lines near it."""
+        file, line = site
+        kept = [e for e in self.script.events if e["kind"] == "lines" and e["file"] == file]
         if not kept:
-            return linecache.getline(*site).strip() if self.run and not self.recorded else ""
-        return str(dict(pair for event in kept for pair in event["lines"]).get(site[1], ""))
+            text = linecache.getline(*site).strip() if self.run and not self.recorded else ""
+            return {line: text} if text else {}
+        lines = dict(pair for event in kept for pair in event["lines"])
+        return {at: str(lines[at]) for at in range(line - 4, line + 5) if at in lines}
 
     # Its curves
 
@@ -570,3 +579,4 @@ class Fault:
     shown: Sequence[tuple[str, torch.Tensor]] = ()  # those examples' names and inputs
     likely: bool = False  # whether it is worth reporting where no experiment can be made
     proved: bool = False  # whether it is a fault whatever an experiment shows
+    quoted: str = ""  # the part of the evidence that gives values from the data

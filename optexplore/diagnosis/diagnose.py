@@ -34,7 +34,7 @@ from optexplore.diagnosis.causes import (
 from .experiments import Experiment
 from .report import Diagnosis, Finding
 from ..errors import OptexploreError, brief, positive
-from ..plots.style import rough
+from ..plots.style import colour, rough
 from ..progress import Cancelled, counting, listener, listening
 from ..recording.recording import Recording
 from ..recording.replay import replay as replay_of
@@ -300,8 +300,9 @@ class Search:
             shown=fault.shown,
             file=fault.site[0] if fault.site else None,
             line=fault.site[1] if fault.site else None,
-            code=self.case.text_at(fault.site) if fault.site else "",
+            lines=self.case.lines_around(fault.site) if fault.site else {},
             is_proved=fault.proved,
+            quoted=fault.quoted,
         )
         if is_new:
             there = f" at {finding.place}" if finding.file else ""
@@ -339,9 +340,9 @@ class Search:
         try:
             yield
         except Exception as error:
-            self.notes.append(f"{what}: {type(error).__name__}: {str(error)[:200]}")
+            self.notes.append(f"{what} ({type(error).__name__}).\n{str(error)[:200]}")
 
-    def report(self) -> Diagnosis:
+    def report(self, name: str = "") -> Diagnosis:
         case, health, notes, found = self.case, self.health, list(self.notes), self.all_found()
         findings = [found[cause] for cause in CAUSES if cause in found]
         named = {cause.name for cause in found}
@@ -349,6 +350,8 @@ class Search:
         ruled_out = {name: why for name, why in self.ruled_out.items() if name not in named}
         named |= {*untried, *ruled_out}
         no_sign = [name for name in dict.fromkeys(self.no_sign) if name not in named]
+        if not (case.run or case.recorded):  # curves alone give most checks nothing to look at
+            no_sign = []
         trouble = vars(case).get("trouble")  # if there was time to find it
         is_faulty = bool(findings) or case.curve.broke_at is not None
         if not findings and trouble and trouble.kind != "stall":
@@ -360,7 +363,7 @@ class Search:
             findings = [Finding("unknown", f"{trouble} {why}", advice, trouble.onset)]
             is_faulty |= trouble.kind == "rise"
         if case.run is None:
-            notes.append("This is from the record alone.")
+            notes.append("This is from the record alone, so no experiment could confirm a cause.")
         elif limit := case.run.task.train.limit:
             notes.append(f"No experiment could be made: {limit}.")
         elif not case.run.exact:
@@ -370,10 +373,20 @@ class Search:
         if case.phase:
             about = f"this is about the one from step {case.phase:,}"
             notes.append(f"The script trains in phases, and {about}.")
-        reasons, curve = health.evidence + health.concerns, case.curve
-        trials = case.forks.trials if case.run else []
         return Diagnosis(
-            verdict, reasons, findings, trouble, ruled_out, no_sign, untried, notes, curve, trials
+            verdict,
+            health.evidence + health.concerns,
+            findings,
+            trouble,
+            ruled_out,
+            no_sign,
+            untried,
+            notes,
+            case.curve,
+            case.forks.trials if case.run else [],
+            case.series("valid_loss"),
+            name,
+            colour(case.optimizer_name),
         )
 
 # %% ../../nbs/diagnosis/diagnose.ipynb #3d57b438
@@ -440,6 +453,6 @@ def diagnose(
                     search = Search(Case(_replayed(search.case, subject, trust), seconds), say)
                 except OptexploreError as error:
                     search = Search(search.case, say)
-                    search.notes.append(str(error))
+                    search.notes.append(f"The recording was not replayed.\n{error}")
             search.run()
-    return search.report()
+    return search.report(subject.task.name if isinstance(subject, Run) else subject.path.name)

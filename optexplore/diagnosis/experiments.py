@@ -12,7 +12,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -53,6 +53,7 @@ class Experiment:
     cured: bool = False  # and than the controls
     by_validation: bool = False  # whether the validation loss had the last word
     outcome: str = ""
+    controls: dict[str, Curve] = field(default_factory=dict)  # the losses of each, by its phrase
 
     @property
     def phrase(self) -> str:
@@ -154,20 +155,24 @@ class Forks:
 
         return run.advance(max(0, int(stop) - first), progress=False, until=enough).step
 
-    def controls(self, at: int, stop: int) -> Iterator[Run]:
-        """Two forks that change nothing that matters, trained to `stop`.
+    def controls(self, experiment: Experiment, stop: int) -> Iterator[Run]:
+        """Two forks beside an experiment that change nothing that matters, trained to `stop`.
 
         An unchanged fork would repeat the run bit for bit, and say nothing of its luck. A rate
         that is 3% off is as good as the same, and yet takes a path of its own.
         """
-        made = [] if self.is_slow else self._controls.setdefault(at, [])
+        at = experiment.at
+        made = [] if self.is_slow else self._controls.setdefault(at, [])  # memory may be short
         for index, factor in enumerate((0.97, 1.03)):
-            if len(made) <= index and self.has_a_rate:
-                made.append(self.fork(at, f"the rate times {factor}", factor))
-            elif len(made) <= index:
-                made.append(self.fork(at, "a step left out", skip=[at + index]))
+            if len(made) <= index:
+                if self.has_a_rate:
+                    self.fork(at, f"the rate times {factor}", factor)
+                else:
+                    self.fork(at, f"step {at + index:,} left out", skip=[at + index])
+                made.append(self.trials.pop())
             self.train(made[index], stop, must=stop)
-            yield self.trials.pop().run if self.is_slow else made[index].run  # memory is short
+            experiment.controls[made[index].phrase] = made[index].curve
+            yield made[index].run
 
     @property
     def has_a_rate(self) -> bool:

@@ -50,7 +50,7 @@ def judge_by_trouble(case: Case, experiment: Experiment, trouble: Trouble) -> Ex
         return experiment
     near = min(reached, trouble.peak + 2, trouble.onset + 10) if forks.is_slow else reached
     curves = (
-        curve_of(run).between(experiment.at, near) for run in forks.controls(experiment.at, near)
+        curve_of(run).between(experiment.at, near) for run in forks.controls(experiment, near)
     )
     original = original.between(0, near)
     experiment.cured = not any(is_rid_of(trouble, curve, original, case.first) for curve in curves)
@@ -79,7 +79,7 @@ def _against_controls(
     if not experiment.helps or not case.forks.run.exact:
         return experiment
     reached = experiment.run.step
-    ours, controls = measure(experiment.run, reached), case.forks.controls(experiment.at, reached)
+    ours, controls = measure(experiment.run, reached), case.forks.controls(experiment, reached)
     theirs = [measure(run, reached) for run in (*controls, case.forks.run)]
     most = min(worst, min(theirs) + 3 * abs(min(theirs) - ours))  # a wild one is not scatter
     capped = np.minimum(np.nan_to_num(theirs, nan=1e30, posinf=1e30), most)

@@ -5,19 +5,33 @@
 # %% auto #0
 __all__ = ['Finding', 'Diagnosis']
 
-# %% ../../nbs/diagnosis/report.ipynb #04303bad
+# %% ../../nbs/diagnosis/report.ipynb #c5c27c40
 import html
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import torch
 
+import optexplore
 from .experiments import Experiment
 from .symptoms import Curve, Trouble
-from ..plots.style import INK, PALETTE, Drawing, Figure, blank, to_figure
-from ..plots.training import calm, curve, stacked, trouble_traces
+from ..files import PathLike, atomic_write
+from optexplore.plots.style import (
+    DASHES,
+    INK,
+    LEGEND_BELOW,
+    PALETTE,
+    Drawing,
+    Figure,
+    Spec,
+    blank,
+    to_figure,
+)
+from ..plots.training import Values, calm, curve, stacked, thin, trouble_traces, window_for
 from ..runs.inspection import draw_examples
 from ..runs.run import Run
 
@@ -37,8 +51,13 @@ class Finding:
     shown: Sequence[tuple[str, torch.Tensor]] = ()
     file: str | None = None
     line: int | None = None
-    code: str = ""  # that line's text
+    lines: dict[int, str] = field(default_factory=dict)  # its text, and that of some near it
     is_proved: bool = False  # without an experiment
+    quoted: str = ""  # the part of the evidence that gives values from the data
+
+    @property
+    def code(self) -> str:
+        return self.lines.get(self.line or 0, "")
 
     @property
     def place(self) -> str:
@@ -73,31 +92,115 @@ class Finding:
         line = f"<br>{place} <code>{code}</code>" if place else ""
         return f"<p><b>{title}</b><br>{evidence}{line}<br><i>{advice}</i></p>"
 
-# %% ../../nbs/diagnosis/report.ipynb #51e2796f
-def _beside(
-    original: Curve, trouble: Trouble | None, cures: list[Experiment], others: list[Experiment]
-) -> Drawing:
-    """The original loss, with the experiments that cured it and a few that did not."""
-    lines = [("original", original, {"color": INK, "width": 2.5})]
-    for experiment, colour in zip(others, PALETTE[3:], strict=False):
-        lines.append(
-            (experiment.phrase, experiment.curve, {"color": colour, "width": 1.2, "dash": "dot"})
-        )
-    for experiment, colour in zip(cures, PALETTE, strict=False):
-        lines.append(
-            (f"{experiment.phrase}: the cure", experiment.curve, {"color": colour, "width": 2.5})
-        )
-    traces = [curve(original.steps, original.losses, "", {"color": INK, "width": 0.7}, opacity=0.4)]
-    traces += [curve(c.steps, calm(c.losses, 9), name, line) for name, c, line in lines if len(c)]
-    if trouble and trouble.kind in ("spike", "divergence") and len(original):
-        name = "spike" if trouble.kind == "spike" else "not finite"
-        traces += trouble_traces([(trouble.peak, trouble.height, name)], original.steps[-1])
-    positive = all((c.losses > 0).all() for _, c, _ in lines)
-    title = "Loss · the original, and each experiment"
-    frame = stacked([(title, "log" if positive else "linear", 1)])
-    below = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0}
-    traces[0]["showlegend"] = False
-    return traces, frame | {"showlegend": True, "legend": below}
+# %% ../../nbs/diagnosis/report.ipynb #6e80cd60
+def _loss_traces(name: str, losses: Curve, line: Spec, window: int) -> list[Spec]:
+    smoothed = calm(losses.losses, window)
+    return [curve(losses.steps, smoothed, name, line, legendgroup=name)] if len(losses) else []
+
+
+def _validation_trace(name: str, steps: Values, losses: Values, shade: str) -> Spec:
+    ring = {"symbol": "circle-open", "size": 7, "color": shade}
+    style: Spec = {"mode": "markers", "marker": ring, "legendgroup": name, "showlegend": False}
+    return curve(*thin(steps, losses, 60), f"{name}, validation", {}, **style)
+
+
+def _cure_traces(cure: Experiment, is_confirmed: bool, shade: str, window: int) -> list[Spec]:
+    traces = []
+    for (phrase, losses), dash in zip(cure.controls.items(), DASHES[1:], strict=False):
+        grey = {"color": INK, "width": 1.3, "dash": dash}
+        traces += _loss_traces(f"control, {phrase}", losses, grey, window)
+    name = f"{'the cure' if is_confirmed and cure.cured else 'better'}, {cure.phrase}"
+    traces += _loss_traces(name, cure.curve, {"color": shade, "width": 2}, window)
+    if validation := cure.run.timeline.history.arrays().get("valid_loss"):
+        steps, scores = (each[validation[0] >= cure.at] for each in validation)
+        traces.append(_validation_trace(name, steps, scores, shade))
+    return traces
+
+
+def _framed(traces: list[Spec], trouble: Trouble | None, window: int) -> Drawing:
+    """With a mark at the original's trouble, and a key."""
+    traces = [trace for trace in traces if len(trace["x"])]
+    if not traces:
+        return blank("There is no finite loss to draw.")
+    remarks = ["smoothed, over each step's own"] if window > 1 else []
+    if any(trace["mode"] == "markers" for trace in traces):
+        remarks.append("rings: validation")
+    scale = "linear" if any((trace["y"] <= 0).any() for trace in traces) else "log"
+    if trouble and trouble.kind in ("spike", "divergence"):
+        name = "spike" if trouble.kind == "spike" else "original: not finite"
+        height = trouble.height if math.isfinite(trouble.height) else traces[0]["y"][0]
+        last = max(trace["x"][-1] for trace in traces)
+        traces += trouble_traces([(trouble.peak, height, name)], last)
+    frame = stacked([(" · ".join(["Loss", *remarks]), scale, 1)])
+    return traces, frame | {"showlegend": True, "legend": LEGEND_BELOW}
+
+# %% ../../nbs/diagnosis/report.ipynb #665040af
+_VERDICTS = {
+    "faulty": "Something went wrong in this training.",
+    "healthy": "The model learns, and the checks found no fault.",
+    "undecided": "The checks found no cause, but could not show that the training is healthy.",
+}
+_FORKS = (
+    "Each experiment is the same training, run again from an earlier step with one thing changed."
+)
+_CONTROLS = "The controls change nothing that should matter, and so show what luck alone can do."
+
+
+def _tag(name: str, words: str, style: str = "") -> str:
+    """An element that holds some text."""
+    opening = f'{name} class="{style}"' if style else name
+    return f"<{opening}>{html.escape(words)}</{name}>"
+
+
+def _list(title: str, items: Sequence[str], style: str = "sentences") -> str:
+    rows = "".join(_tag("li", item) for item in items)
+    return f'{_tag("h2", title)}<ul class="{style}">{rows}</ul>' if items else ""
+
+
+def _figure(drawing: Drawing, caption: str) -> str:
+    ready = "document.getElementById('{plot_id}').closest('.ox-plot').dataset.ready = ''"
+    plot = to_figure(*drawing).to_html(
+        {"displayModeBar": False}, include_plotlyjs=False, full_html=False, post_script=ready
+    )
+    return f'<figure><div class="ox-plot">{plot}</div>{_tag("figcaption", caption)}</figure>'
+
+
+def _listing(finding: Finding) -> str:
+    if not finding.code:
+        return _tag("p", f"See {finding.place}.") if finding.file else ""
+    rows: list[str] = []
+    for number, code in finding.lines.items():
+        if rows and number - 1 not in finding.lines:
+            rows.append("<div><span>⋮</span></div>")
+        row = "mark" if number == finding.line else "div"
+        rows.append(f"<{row}><span>{number}</span>{_tag('code', code)}</{row}>")
+    more = ", with the recorded lines near it, unindented" if len(rows) > 1 else ""
+    caption = _tag("figcaption", f"{finding.place}{more}")
+    return f'<figure>{caption}<div class="listing">{"".join(rows)}</div></figure>'
+
+
+def _finding_section(finding: Finding, examples: bool) -> str:
+    evidence = finding.evidence if examples else finding.evidence.replace(finding.quoted, "")
+    parts = [_tag("h2", f"Cause: {finding.title}"), _tag("p", evidence), _listing(finding)]
+    parts.append(f"<p><b>What to do.</b> {html.escape(finding.advice)}</p>")
+    if examples and finding.shown:
+        caption = "The inputs of the examples at fault, beside usual ones from the same batch."
+        parts.append(_figure(draw_examples(finding.shown), caption))
+    return "\n".join(parts)
+
+
+def _write_page(path: PathLike, title: str, body: str) -> None:
+    from plotly.offline import get_plotlyjs
+
+    style = (files("optexplore") / "static" / "report.css").read_text("utf-8")
+    page = [
+        f'<!doctype html><html lang="en"><meta charset="utf-8">{_tag("title", title)}',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<link rel="icon" href="data:,"><style>{style}</style><script>{get_plotlyjs()}</script>',
+        body,
+    ]
+    with atomic_write(path) as file:
+        file.write("\n".join(page).encode(errors="replace"))
 
 # %% ../../nbs/diagnosis/report.ipynb #30cf29f4
 _DATA = "cause", "confirmed", "step", "where", "examples", "file", "line", "evidence", "advice"
@@ -117,6 +220,9 @@ class Diagnosis:
     notes: list[str]
     curve: Curve
     experiments: list[Experiment]
+    validation: Curve | None = None
+    name: str = ""  # of the recording or the task
+    colour: str = PALETTE[0]  # of the original's curve
 
     @property
     def fix(self) -> Run | None:
@@ -124,12 +230,16 @@ class Diagnosis:
         return self.findings[0].fix if self.findings else None
 
     @property
-    def headline(self) -> str:
-        sentences = [f"{self.verdict.capitalize()}."]
+    def summary(self) -> list[str]:
+        """The sentences that follow the verdict."""
         is_said = any(str(self.trouble) in finding.evidence for finding in self.findings)
-        if self.trouble and self.trouble.kind != "stall" and not is_said:
-            sentences.append(str(self.trouble))
-        return " ".join(sentences if self.verdict == "faulty" else sentences + self.reasons)
+        is_news = self.trouble and self.trouble.kind != "stall" and not is_said
+        sentences = [str(self.trouble)] if is_news else []
+        return sentences if self.verdict == "faulty" else sentences + self.reasons
+
+    @property
+    def headline(self) -> str:
+        return " ".join([f"{self.verdict.capitalize()}.", *self.summary])
 
     def as_data(self) -> dict[str, Any]:
         """The verdict and the findings, for JSON."""
@@ -137,8 +247,12 @@ class Diagnosis:
         return {"verdict": self.verdict, "findings": findings}
 
     @property
+    def refutations(self) -> list[str]:
+        return [f"Not {cause}: {reason}." for cause, reason in self.ruled_out.items()]
+
+    @property
     def small_print(self) -> list[str]:
-        lines = [f"Not {cause}: {reason}." for cause, reason in self.ruled_out.items()]
+        lines = self.refutations
         return [*lines, f"No sign of: {', '.join(self.no_sign)}."] if self.no_sign else lines
 
     @property
@@ -147,11 +261,22 @@ class Diagnosis:
         return [late, *self.notes] if self.untried else self.notes
 
     def figure(self) -> Drawing:
-        if not len(self.curve) and not self.experiments:
-            return blank("There is no finite loss to draw.")
-        cures = [finding.experiment for finding in self.findings if finding.experiment]
-        others = [each for each in self.experiments if each not in cures][-4:]
-        return _beside(self.curve, self.trouble, cures, others)
+        original, line = self.curve, {"color": self.colour, "width": 3}
+        longest = max([original, *(each.curve for each in self.experiments)], key=len)
+        window = min(window_for(longest.steps), 1 + len(longest) // 40)  # more would blur a spike
+        faint: Spec = {"opacity": 0.35, "legendgroup": "original", "showlegend": False}
+        traces = [curve(original.steps, original.losses, "", line | {"width": 0.7}, **faint)]
+        traces += _loss_traces("original", original, line, window)
+        if valid := self.validation:
+            traces.append(_validation_trace("original", valid.steps, valid.losses, self.colour))
+        shades = (shade for shade in PALETTE if shade != self.colour)
+        cures = {each.experiment: each.confirmed for each in self.findings if each.experiment}
+        for cure, is_confirmed in cures.items():
+            traces += _cure_traces(cure, is_confirmed, next(shades), window)
+        for other in [each for each in self.experiments if each not in cures][-3:]:
+            dotted = {"color": next(shades), "width": 1.2, "dash": "dot"}
+            traces += _loss_traces(f"also tried, {other.phrase}", other.curve, dotted, window)
+        return _framed(traces, self.trouble, window)
 
     @property
     def shown(self) -> Sequence[tuple[str, torch.Tensor]]:
@@ -164,6 +289,31 @@ class Diagnosis:
     def plot(self) -> Figure:
         """The original loss beside the experiments', as a plotly figure."""
         return to_figure(*self.figure())
+
+    def save(self, path: PathLike, examples: bool = False) -> None:
+        """Write the report as one HTML file, which needs no network and no Python.
+
+        It holds training examples, or values from them, only if `examples` is true.
+        """
+        title = f"Diagnosis of {self.name or 'a training'}"
+        notes = [note if examples else note.partition("\n")[0] for note in self.caveats]
+        legend = [_FORKS] if self.experiments else []
+        if any(finding.experiment and finding.experiment.controls for finding in self.findings):
+            legend.append(_CONTROLS)
+        holds = "may hold training examples" if examples else "leaves out the training examples"
+        body = [
+            f'<body class="{self.verdict}"><header>{_tag("p", title, "quiet")}',
+            _tag("h1", self.verdict.capitalize()),
+            _tag("p", " ".join([_VERDICTS[self.verdict], *self.summary])) + "</header>",
+            *(_finding_section(finding, examples) for finding in self.findings),
+            _list("Limits of this diagnosis", notes),
+            _tag("h2", "The original and the experiments" if self.experiments else "The loss"),
+            _figure(self.figure(), " ".join(legend)),
+            _list("Ruled out by experiment", self.refutations),
+            _list("Checked, with no sign of", self.no_sign, "names"),
+            _tag("footer", f"Written by optexplore {optexplore.__version__}. This file {holds}."),
+        ]
+        _write_page(path, title, "\n".join(body))
 
     def __repr__(self) -> str:
         findings = [f"{n}. {finding!r}" for n, finding in enumerate(self.findings, 1)]

@@ -32,9 +32,10 @@ class Trouble(NamedTuple):
     def __str__(self) -> str:
         moved = f"from {rough(self.usual)} to {rough(self.height)}"
         climbed = f", having climbed {moved} since step {self.onset:,}" if self.climbed else ""
+        jump = f"at step {self.onset:,}, and goes {moved} by" if self.climbed else f"{moved} at"
         return {
             "divergence": f"The loss is not finite at step {self.peak:,}{climbed}.",
-            "spike": f"The loss jumps {moved} at step {self.peak:,}.",
+            "spike": f"The loss jumps {jump} step {self.peak:,}.",
             "rise": f"The loss rises {moved} after step {self.onset:,}.",
             "stall": f"The loss hardly moves: it goes {moved} in {self.peak - self.onset:,} steps.",
         }[self.kind]

@@ -6,10 +6,11 @@
 __all__ = ['MOST_EXAMPLES', 'draw_examples', 'StepBatches', 'batches_at', 'NonFinite', 'LayerWatcher', 'Inspection',
            'inspect_step']
 
-# %% ../../nbs/runs/inspection.ipynb #2b755ff4
+# %% ../../nbs/runs/inspection.ipynb #3cc4171a
 import html
 import math
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -21,21 +22,27 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from ..aliases import Batch, Numbers
 from ..errors import OptexploreError, listed
 from optexplore.plots.style import (
+    CLEAR,
+    LEGEND_BELOW,
     PALETTE,
     Drawing,
     Figure,
+    Spec,
     axis,
     blank,
+    dots,
     heading,
     layout,
     rough,
     text,
     to_figure,
 )
+from ..plots.training import ALARM, curve, thin
 from ..problems.batches import batch_size_of, columns_of, map_tensors, rows_of, tensors_in
 from ..problems.losses import split_loss
 from ..problems.models import criterion_of, learnable
@@ -59,43 +66,85 @@ def _as_image(values: torch.Tensor) -> torch.Tensor | None:
     return values if values.shape[2:] in ((1,), (3,)) else None
 
 
+def _not_finite(values: torch.Tensor) -> list[str]:
+    counts = {"NaN": int(values.isnan().sum()), "infinite": int(values.isinf().sum())}
+    return [f"{count:,} {kind}" for kind, count in counts.items() if count]
+
+
+def _as_lines(examples: list[tuple[str, torch.Tensor]]) -> Drawing:
+    traces = []
+    for (name, values), shade in zip(examples, PALETTE, strict=False):
+        row, label = values.flatten().numpy(), ", ".join([name, *_not_finite(values)])
+        style: Spec = {"mode": "lines+markers", "marker": {"size": 4}, "hovertemplate": None}
+        traces.append(curve(np.arange(len(row)), row, label, {"color": shade}, **style))
+        if len(bad := np.flatnonzero(~np.isfinite(row))):
+            cross, places = {"symbol": "x", "size": 11, "color": ALARM}, thin(bad, bad)[0]
+            traces.append(dots(places, 0 * places, cross, name=text(label), showlegend=False))
+    remark = "red crosses: not finite" if len(traces) > len(examples) else ""
+    axes = {
+        "xaxis": axis("position"),
+        "yaxis": axis(),
+        "annotations": [heading("Inputs", 1, remark)],
+    }
+    return traces, layout(**axes, showlegend=True, legend=LEGEND_BELOW)
+
+
+def _heatmap(image: torch.Tensor, most: int, pool: Any, low: str, high: str) -> Spec:
+    """A picture in at most so many cells a side, which lie where their pixels do."""
+    size = math.ceil(max(image.shape) / most)
+    cells = pool(image[None], size, ceil_mode=True)[0].numpy()
+    place = {"x0": size / 2, "dx": size, "y0": size / 2, "dy": size}
+    shades = {"colorscale": [[0, low], [1, high]], "showscale": False, "name": ""}
+    return {"type": "heatmap", "z": cells, **place, **shades}
+
+
+def _caption(name: str, values: torch.Tensor) -> str:
+    """Short lines, so that it is no wider than a small picture."""
+    finite = values[values.isfinite()]
+    lines = [f"<b>{text(name if len(name) < 16 else f'{name[:14]}…')}</b>"]
+    if len(finite):
+        lines += textwrap.wrap(f"{rough(finite.min().item())} to {rough(finite.max().item())}", 16)
+    if bad := _not_finite(values):
+        said = bad[0] if len(bad) == 1 else f"{values.numel() - len(finite):,} not finite"
+        lines.append(f'<span style="color:{ALARM}"><b>{said}</b></span>')
+    return "<br>".join(lines)
+
+
 def draw_examples(examples: Sequence[tuple[str, torch.Tensor]]) -> Drawing:
     """Up to eight named examples. Each picture has its own range, which stands under its name."""
-    shown = [(name, values.detach().cpu().float()) for name, values in examples[:8]]
+    shown = [(name, values.detach().cpu().double()) for name, values in examples[:8]]
     if not shown:
         return blank("These examples hold no numbers to draw.")
-    if _as_image(shown[0][1]) is None:
-        lines = [
-            {"y": values.flatten()[:2000].numpy(), "name": text(name), "line": {"color": shade}}
-            | {"type": "scatter", "mode": "lines+markers", "marker": {"size": 4}}
-            for (name, values), shade in zip(shown, PALETTE, strict=False)
-        ]
-        legend = {"orientation": "h", "y": 1, "yanchor": "bottom", "x": 1, "xanchor": "right"}
-        axes = {"xaxis": axis("position"), "yaxis": axis(), "annotations": [heading("Inputs")]}
-        return lines, layout(**axes, showlegend=True, legend=legend)
-    across = min(4, len(shown))
-    traces, frame, down = [], layout(annotations=[]), math.ceil(len(shown) / across)
-    for index, (name, values) in enumerate(shown):
-        image, key = _as_image(values), index + 1 if index else ""
-        row, column = divmod(index, across)
-        assert image is not None
-        stride, finite = math.ceil(max(image.shape) / 96), image[image.isfinite()]
-        grey = image[::stride, ::stride].mean(2).flip(0).numpy()
-        span = "not finite"
-        if len(finite):
-            span = f"{rough(finite.min().item())} to {rough(finite.max().item())}"
-        shades = {"colorscale": [[0, "black"], [1, "white"]], "showscale": False}
+    images = [image for _, values in shown if (image := _as_image(values)) is not None]
+    if len(images) < len(shown):
+        return _as_lines(shown)
+    across = math.ceil(math.sqrt(len(shown)))
+    down, traces = math.ceil(len(shown) / across), []
+    frame = layout(annotations=[], margin={"l": 4, "r": 4, "t": 12, "b": 4})
+    for index, ((name, values), image) in enumerate(zip(shown, images, strict=True)):
+        (row, column), key = divmod(index, across), index + 1 if index else ""
+        grey, on = image.mean(2), {"xaxis": f"x{key}", "yaxis": f"y{key}"}
+        is_bad = ~grey.isfinite()
         traces.append(
-            {"type": "heatmap", "z": grey, "xaxis": f"x{key}", "yaxis": f"y{key}", **shades}
+            _heatmap(grey.masked_fill(is_bad, math.nan), 96, F.avg_pool2d, "black", "white") | on
         )
-        x, y = (column + np.array([0.04, 0.96])) / across, 1 - (row + np.array([1, 0.25])) / down
-        fixed = {"visible": False, "constrain": "domain"}
-        frame[f"xaxis{key}"] = {"domain": x.tolist(), "anchor": f"y{key}", **fixed}
-        square = {"scaleanchor": f"x{key}", "constraintoward": "top"}
+        if is_bad.any():
+            marks = _heatmap(is_bad.float(), 14, F.max_pool2d, CLEAR, ALARM)
+            traces.append(marks | on | {"zmin": 0, "zmax": 1, "hoverinfo": "skip"})
+        x = (column + np.array([0.04, 0.96])) / across
+        y = 1 - (row + np.array([1, 0.13 * down])) / down
+        (height, width), fixed = grey.shape, {"visible": False, "constrain": "domain"}
+        frame[f"xaxis{key}"] = {
+            "domain": x.tolist(),
+            "range": [0, width],
+            "anchor": f"y{key}",
+            **fixed,
+        }
+        square = {"scaleanchor": f"x{key}", "constraintoward": "top", "range": [height, 0]}
         frame[f"yaxis{key}"] = {"domain": y.tolist(), "anchor": f"x{key}", **square, **fixed}
         place = {"xref": "paper", "yref": "paper", "x": x.mean(), "y": y[1], "showarrow": False}
-        words = {"text": f"<b>{text(name)}</b><br>{span}", "xanchor": "center", "yanchor": "bottom"}
-        frame["annotations"].append(place | words)
+        words = {"text": _caption(name, values), "xanchor": "center", "yanchor": "bottom"}
+        frame["annotations"].append(place | words | {"font": {"size": 11}})
     return traces, frame
 
 # %% ../../nbs/runs/inspection.ipynb #80c8619e

@@ -177,8 +177,9 @@ def test_stored_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch, capsys)
 def test_diagnose_names_a_fault_and_ends_with_1(tmp_path, capsys):
     recorded(tmp_path, 60, make=lambda model: torch.optim.Adam(model[0].parameters(), 0.01))
     with pytest.raises(SystemExit) as ending:
-        main(["diagnose", str(tmp_path), "--seconds", "5"])
+        main(["diagnose", str(tmp_path), "--seconds", "5", "--html", str(tmp_path / "x.html")])
     assert ending.value.code == 1 and "3.weight" in capsys.readouterr().out
+    assert "leaves out the training examples" in (tmp_path / "x.html").read_text("utf-8")
 
 
 FORGETFUL = """
@@ -208,12 +209,15 @@ def test_diagnose_points_into_a_deleted_script(tmp_path, capsys, steps, twice, s
     subprocess.run(command, check=True, capture_output=True)
     script.unlink()
     with pytest.raises(SystemExit) as ending:
-        main(["diagnose", str(folder), "--json"])
+        main(["diagnose", str(folder), "--json", "--html", str(tmp_path / "x.html"), "--examples"])
+    page = (tmp_path / "x.html").read_text("utf-8")
+    assert "may hold training examples" in page and "not to be stored" not in page
     told = json.loads(capsys.readouterr().out)
     assert (ending.value.code, len(told["findings"])) == (status, twice)
     assert told["verdict"] == {0: "healthy", 1: "faulty", 3: "undecided"}[status]
     for found in told["findings"]:
         assert (found["cause"], found["file"], found["line"]) == ("double-softmax", str(script), 9)
+        assert "<mark><span>9</span><code>return super()" in page and str(tmp_path) not in page
         assert "softmax(1) if" in repr(ox.diagnose(ox.load_recording(folder)))
     assert not any(b"not to be" in p.read_bytes() for p in folder.rglob("*") if p.is_file())
 
@@ -224,6 +228,7 @@ def test_diagnose_points_into_a_deleted_script(tmp_path, capsys, steps, twice, s
         ("record", "Give the script"),
         ("record no.py", "no script no.py"),
         ("diagnose no", "nothing at"),
+        ("diagnose no --examples", "give --html"),
     ],
 )
 def test_bad_commands(capsys, words, cause):

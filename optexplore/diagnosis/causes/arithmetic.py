@@ -108,9 +108,9 @@ def unreachable_targets(case: Case) -> Fault | None:
         if source and not is_binary:
             what, site = f"The model ends in a {last}, whose outputs lie", source.site
             advice += f", or take the {last} out"
-        span = f"{rough(float(targets.min()))} to {rough(float(targets.max()))}"
-        evidence = f"{what} from {low:g} to {high:g}. But a batch's targets go from {span}."
-        return Fault(evidence, f"{advice}.", case.start, site, proved=True)
+        quoted = f", from {rough(float(targets.min()))} to {rough(float(targets.max()))}"
+        evidence = f"{what} from {low:g} to {high:g}. But a batch's targets go beyond that{quoted}."
+        return Fault(evidence, f"{advice}.", case.start, site, proved=True, quoted=quoted)
     return None
 
 # %% ../../../nbs/diagnosis/causes/arithmetic.ipynb #c285d9c8
@@ -352,11 +352,20 @@ def nan_operation(case: Case) -> Fault | None:
         at, label = case.before(divergence, 2), "logarithms, roots and divisions guarded"
         return judge_by_trouble(case, case.forks.variant(at, label, task), divergence)
 
-    evidence = f"{found} What it was given was no larger than {rough(found.largest)}."
+    quoted = f" What it was given was no larger than {rough(found.largest)}."
     advice = "Keep that operation's arguments away from its poles, as with clamp."
     advice = _REMEDIES.get(op.name.removeprefix("true"), advice)
     is_pole = found.largest < 30 or op.name not in ("exp", "pow", "mul", "expm1", "square", "prod")
-    return Fault(evidence, advice, found.step, op.site, test, op.where, proved=is_pole)
+    return Fault(
+        f"{found}{quoted}",
+        advice,
+        found.step,
+        op.site,
+        test,
+        op.where,
+        proved=is_pole,
+        quoted=quoted,
+    )
 
 # %% ../../../nbs/diagnosis/causes/arithmetic.ipynb #9d8abff2
 def _stuck(case: Case) -> list[str]:

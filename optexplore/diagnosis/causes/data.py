@@ -30,7 +30,7 @@ from optexplore.diagnosis.judging import (
 from ..symptoms import Trouble
 from ..watching import BY_CLASS, SYMMETRIC
 from ...errors import listed
-from ...plots.style import rough
+from ...plots.style import rough, written
 from ...problems.batches import batch_size_of, columns_of, example_ids, map_tensors
 from ...problems.task import Task
 from ...progress import tick
@@ -48,15 +48,17 @@ class Outlier(NamedTuple):
     description: str  # as in "has NaN in its inputs"
     distance: float = math.inf  # in spreads, if it is a finite number that is far out
     is_padding: bool = False
+    quoted: str = ""  # its own value, to follow the description
 
 
-def _described(part: str, distance: float, value: float, usual: float) -> str:
+def _outlier(example: Example, part: str, distance: float, value: float, usual: float) -> Outlier:
     if distance == math.inf:
-        return f"has {'NaN' if math.isnan(value) else 'infinity'} in its {part}"
+        return Outlier(example, f"has {'NaN' if math.isnan(value) else 'infinity'} in its {part}")
     ratio = float(f"{abs(value) / (usual or 1):.2g}")
+    quoted = f" (as large as {rough(value)}, which is {written(ratio)} times theirs)"
     if ratio < FAR / 2:
-        return f"has {rough(value)} in its {part}, far from the others' {rough(usual)}"
-    return f"has {part} {ratio:,.10g} times the others' (as large as {rough(value)})"
+        quoted = f" ({rough(value)}, against their {rough(usual)})"
+    return Outlier(example, f"has {part} far from the others'", distance, quoted=quoted)
 
 
 def _features(column: torch.Tensor) -> torch.Tensor:
@@ -82,8 +84,7 @@ def _odd_rows(table: torch.Tensor, examples: list[Example], part: str) -> Iterat
     is_indicator = is_standard & ((table == table.amin(0)) | (table == table.amax(0))).all(0)
     for row in ((distances >= least) & ~is_indicator[places]).nonzero().flatten().tolist():
         place, distance = int(places[row]), float(distances[row])
-        said = _described(part, distance, float(table[row, place]), float(usual[place]))
-        yield Outlier(examples[row], said, distance)
+        yield _outlier(examples[row], part, distance, float(table[row, place]), float(usual[place]))
 
 
 def screen(
@@ -167,6 +168,18 @@ def _caught(case: Case, odd: Outliers) -> tuple[Trouble | None, int, Outliers]:
     return None, -1, {}
 
 
+def _first_step_with(case: Case, example: Example) -> int:
+    """The first step that draws an example, or -1 if there is no time to find one."""
+    deadline = time.monotonic() + (case.seconds or 30) / 10
+    for step in range(case.start, case.end):
+        if example in case.examples(step):
+            return step
+        tick()
+        if time.monotonic() > deadline:
+            break
+    return -1
+
+
 def _zeroed(batch: Batch) -> Batch:
     return map_tensors(lambda tensor: tensor.nan_to_num(0, 0, 0), batch)
 
@@ -183,7 +196,7 @@ def _dropping(case: Case, bad: Outliers, trouble: Trouble | None) -> Experiment 
         return judge_by_trouble(case, forks.variant(at, "zeros in their place", task), trouble)
     while True:
         experiment = forks.fork(
-            at, "without them" if len(bad) > 1 else "without it", drop=list(bad)
+            at, "without those examples" if len(bad) > 1 else "without that example", drop=list(bad)
         )
         if trouble is None:
             return judge_by_loss(case, experiment, least=0.03)
@@ -205,28 +218,33 @@ def bad_data(case: Case) -> Fault | None:
     bad = here | {k: each for k, each in odd.items() if each.distance >= min(worst / 10, 100)}
     first = next(iter(bad.values()))
     name, *more = (f"example {e}" if isinstance(e, int) else f"an example ({e})" for e in bad)
-    evidence = f"{name.capitalize()} {first.description}."
+    evidence = f"{name.capitalize()} {first.description}{first.quoted}."
     if trouble:
         how = "is not finite" if trouble.kind == "divergence" and not trouble.climbed else "jumps"
-        evidence += f" It came at step {step:,}, where the loss {how}."
+        when = f"where the loss {how}"
+        if step != trouble.onset:
+            when = f"and the loss {how} at step {trouble.onset:,}"
+        evidence += f" It came at step {step:,}, {when}."
     if more:
         evidence += f" Like it {'are' if len(more) > 1 else 'is'} {listed(more)}."
     advice = "Mend or remove such rows, and check where they came from."
     advice += " Clipping would only hide them."
     if not all(isinstance(each, int) for each in bad):
         advice += " Examples have indices when a DataLoader draws them."
+    step = step if here else _first_step_with(case, first.example)
     rows = _rows(case.batches(step))
-    shown = [*here, *[each for each in rows if each not in bad][:3]]
+    shown = [e for e in bad if e in rows][:5] + [e for e in rows if e not in bad][:3]
     return Fault(
         evidence,
         advice,
-        step if here else None,
+        step if step >= 0 else None,
         case.data_site,
         partial(_dropping, case, bad, trouble),
         examples=bad,
         shown=[(f"{'Example' if e in bad else 'Usual:'} {e}", rows[e][0]) for e in shown],
         likely=bool(here) and worst >= 100,
         proved=worst >= 300 and (bool(odd) or first.is_padding),
+        quoted=first.quoted,
     )
 
 # %% ../../../nbs/diagnosis/causes/data.ipynb #8c1a37be
@@ -335,11 +353,12 @@ def unscaled_inputs(case: Case) -> Fault | None:
         both = _unscaled_targets(case, task)
         return both.test() if both and both.test else experiment
 
-    feature = f"Feature {int(sizes.argmax())} reaches" if width > 1 else "The inputs reach"
+    feature = f"Feature {int(sizes.argmax())} is" if width > 1 else "The inputs are"
     beside = f", beside others near {least:.2g}" if least < largest / 30 else ""
-    evidence, likely = f"{feature} {rough(largest)}{beside}.", bool(case.trouble) and largest > 100
+    quoted, likely = f", at about {rough(largest)}{beside}", bool(case.trouble) and largest > 100
+    evidence = f"{feature} far {'over' if largest > 1 else 'under'} 1 in size{quoted}."
     advice = "Subtract each feature's mean and divide by its standard deviation."
-    return Fault(evidence, advice, case.start, case.input_site, test, likely=likely)
+    return Fault(evidence, advice, case.start, case.input_site, test, likely=likely, quoted=quoted)
 
 
 def _unscaled_targets(case: Case, task: Task | None = None) -> Fault | None:
@@ -365,9 +384,10 @@ def _unscaled_targets(case: Case, task: Task | None = None) -> Fault | None:
         experiment = case.forks.variant(case.start, label, scaled)
         return judge_by_loss(case, experiment, least=0.05, same_data=False)
 
-    evidence = f"The targets have the mean {rough(mean)} and the spread {rough(spread)}."
+    quoted = f", with the mean {rough(mean)} and the spread {rough(spread)}"
+    evidence = f"The targets are far over 1 in size{quoted}."
     advice = "Train on standardised targets, and scale the predictions back."
-    return Fault(evidence, advice, case.start, case.loss_site, test)
+    return Fault(evidence, advice, case.start, case.loss_site, test, quoted=quoted)
 
 # %% ../../../nbs/diagnosis/causes/data.ipynb #6bbad8df
 def _sortedness(columns: Sequence[torch.Tensor], is_target: bool) -> float:

@@ -251,11 +251,12 @@ def _untaught_end(case: Case) -> Fault | None:
     is_telling = len({each.shape[1] for each in batches}) > 1 or len(lasts) >= 48
     if not ((is_telling and all(each.min() == 1 for each in spare)) or len(lasts.unique()) > 3):
         return None
-    evidence = f"Each of {len(lasts):,} sequences ends in token {int(after)}, and the loss ignores "
-    evidence += "that token wherever it is the target. So nothing teaches the model to stop."
+    quoted = f" (token {int(after)})"
+    evidence = f"Each of {len(lasts):,} sequences ends in the same token{quoted}, and the loss "
+    evidence += "ignores it wherever it is the target. So nothing teaches the model to stop."
     advice = "Pad with another token than the end token, "
     advice += "or hide padding by the attention mask and not by its id."
-    return Fault(evidence, advice, case.start, loss.site, proved=True)
+    return Fault(evidence, advice, case.start, loss.site, proved=True, quoted=quoted)
 
 
 def untaught_token(case: Case) -> Fault | None:

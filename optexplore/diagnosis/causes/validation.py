@@ -213,15 +213,15 @@ def _moved(
         if apart.max() > least and (after := found.score(values)) < left * before:
             at, moments = int(apart.argmax()), (their_mean, their_spread, mean, spread)
             a, b, c, d = (rough(float(each.flatten()[at])) for each in moments)
+            quoted = f" ({a} and {b}, against {c} and {d})"
             evidence = (
-                f"{'The' if by is None else f'In feature {at}, the'} validation's {what} have the "
-                f"mean {a} and the spread {b}, where the training's have {c} and {d}. On some of "
-                f"its batches {found.what} is {rough(before)}, and {rough(after)} once they are "
-                "scaled alike."
+                f"{'The' if by is None else f'In feature {at}, the'} validation's {what} have "
+                f"another mean and spread than the training's{quoted}. On some of its batches "
+                f"{found.what} is {rough(before)}, and {rough(after)} once they are scaled alike."
             )
             advice = "Prepare both alike, with the statistics of the training data."
             site = found.seen.forwards[0].site
-            return Fault(evidence, advice, found.seen.step, site, proved=True)
+            return Fault(evidence, advice, found.seen.step, site, proved=True, quoted=quoted)
     return None
 
 
@@ -264,10 +264,11 @@ def _other_classes(case: Case, found: Validation) -> Fault | None:
     new = theirs[~torch.isin(theirs, taught) & (theirs >= 0)]
     if taught.is_floating_point() or taught.max() < 0 or len(new) < len(theirs) / 8:
         return None
-    evidence = f"{len(new) / len(theirs):.0%} of some validation batches' targets are of class "
-    evidence += f"{listed(new.unique().tolist())}, which the training never has."
+    quoted = f" ({listed(new.unique().tolist())})"
+    evidence = f"{len(new) / len(theirs):.0%} of some validation batches' targets are of classes "
+    evidence += f"that the training never has{quoted}."
     advice = "Shuffle the data before it is split, and number the classes alike in both parts."
-    return Fault(evidence, advice, found.seen.step, found.ends[0].site, proved=True)
+    return Fault(evidence, advice, found.seen.step, found.ends[0].site, proved=True, quoted=quoted)
 
 
 def validation_mismatch(case: Case) -> Fault | None:
