@@ -61,7 +61,11 @@ class Finding:
 
     @property
     def place(self) -> str:
-        return f"{Path(self.file).name}:{self.line}" if self.file else ""
+        if not self.file:
+            return ""
+        if Path(self.file).parent.name.startswith("ipykernel_"):  # its name is only a hash
+            return f"a notebook cell, line {self.line}"
+        return f"{Path(self.file).name}:{self.line}"
 
     @property
     def fix(self) -> Run | None:
