@@ -126,7 +126,7 @@ def _framed(traces: list[Spec], trouble: Trouble | None, window: int) -> Drawing
     traces = [trace for trace in traces if len(trace["x"])]
     if not traces:
         return blank("There is no finite loss to draw.")
-    remarks = ["smoothed, over each step's own"] if window > 1 else []
+    remarks = ["smoothed", "faint: each step"] if window > 1 else []
     if any(trace["mode"] == "markers" for trace in traces):
         remarks.append("rings: validation")
     scale = "linear" if any((trace["y"] <= 0).any() for trace in traces) else "log"
@@ -302,7 +302,8 @@ class Diagnosis:
         title = f"Diagnosis of {self.name or 'a training'}"
         notes = [note if examples else note.partition("\n")[0] for note in self.caveats]
         legend = [_FORKS] if self.experiments else []
-        if any(finding.experiment and finding.experiment.controls for finding in self.findings):
+        drawing = self.figure()
+        if any(trace["name"].startswith("control") for trace in drawing[0]):
             legend.append(_CONTROLS)
         holds = "may hold training examples" if examples else "leaves out the training examples"
         body = [
@@ -312,7 +313,7 @@ class Diagnosis:
             *(_finding_section(finding, examples) for finding in self.findings),
             _list("Limits of this diagnosis", notes),
             _tag("h2", "The original and the experiments" if self.experiments else "The loss"),
-            _figure(self.figure(), " ".join(legend)),
+            _figure(drawing, " ".join(legend)),
             _list("Ruled out by experiment", self.refutations),
             _list("Checked, with no sign of", self.no_sign, "names"),
             _tag("footer", f"Written by optexplore {optexplore.__version__}. This file {holds}."),
