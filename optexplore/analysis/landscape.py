@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_SIZE', 'FEW_POINTS', 'Landscape', 'Plane', 'sources_of', 'probe_among', 'looks_of', 'landscape', 'Line', 'line']
 
-# %% ../../nbs/analysis/landscape.ipynb #47c71374
+# %% ../../nbs/analysis/landscape.ipynb #7419b40b
 import math
 import warnings
 from collections import deque
@@ -45,13 +45,14 @@ from optexplore.plots.style import (
     text,
     to_figure,
 )
+from ..problems.metrics import is_high_good
 from ..progress import counting
 from ..runs.model_state import tensors_of
 
 MAX_SIZE, FEW_POINTS = 513, 200
 _TRUTH = "step %{customdata[0]}: truly %{customdata[1]:.4g}, on the plane %{customdata[2]:.4g}"
 
-# %% ../../nbs/analysis/landscape.ipynb #a55263d7
+# %% ../../nbs/analysis/landscape.ipynb #95f8b947
 @dataclass(frozen=True, eq=False)
 class Landscape:
     """`loss[j, i]` is the value at weights + x[i] * d1 + y[j] * d2, and inf where it overflowed."""
@@ -69,6 +70,7 @@ class Landscape:
     kind: str = "given"  # of plane: "pca", "balanced", "random", "hessian" or "given"
     step: int | None = None  # whose weights it passes through
     runs: tuple[Spec, ...] = ()  # the name and line style of each path
+    maximize: bool = False  # whether a high value is good
 
     @property
     def axis_names(self) -> tuple[str, str]:
@@ -90,12 +92,12 @@ class Landscape:
         """A contour plot with any paths, or a 3-D `surface`, as a plotly figure."""
         paths, names = self.lines(), (*self.axis_names, self.metric)
         if surface:
-            traces, frame = solid(self.x, self.y, self.loss, paths, names)
+            traces, frame = solid(self.x, self.y, self.loss, paths, names, maximize=self.maximize)
         else:
             for path in paths:
                 facts = np.stack([path.pop(name) for name in ("step", "loss", "plane_loss")], 1)
                 path |= {"customdata": facts, "hovertemplate": _TRUTH}
-            ground = map_traces(self.x, self.y, self.loss, self.metric)
+            ground = map_traces(self.x, self.y, self.loss, self.metric, maximize=self.maximize)
             traces, frame = with_paths((ground, framed(self.x, self.y, names[:2])), paths)
         title, _, subtitle = map(text, repr(self).partition(": "))
         words = {"text": title, "subtitle": {"text": subtitle}, "font": {"size": 14}, "x": 0}
@@ -215,12 +217,14 @@ class Plane:
         estimates = refine(lambda j, i: self.value(x[i], y[j]), len(x), exact, self.seed, most)
         directions = tuple(map(self.probe.unflatten, self.axes.new_tensor(self.basis) @ self.axes))
         about = self.metric, directions, self.paths, self.explained, self.probe.samples, self.kind
+        maximize = bool(is_high_good(self.metric, self.probe.task.metrics.get(self.metric)))
         while True:
             with self.probe.isolated():  # not held across a yield, while the caller's code runs
                 estimate = next(estimates, None)
             if estimate is None:
                 return
-            yield Landscape(x, y, estimate.values, estimate.evaluated, estimate.error, *about)
+            values, count, error = estimate.values, estimate.evaluated, estimate.error
+            yield Landscape(x, y, values, count, error, *about, maximize=maximize)
 
 # %% ../../nbs/analysis/landscape.ipynb #76c9bca5
 def sources_of(source: Subject | Sequence[Trained]) -> tuple[Subject, list[Trained]]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SEARCHES', 'VIEWS', 'Budget', 'in_words', 'Arena']
 
-# %% ../../nbs/dashboards/arena.ipynb #4c50eabb
+# %% ../../nbs/dashboards/arena.ipynb #80e1390d
 import html
 import itertools
 import tempfile
@@ -22,6 +22,7 @@ from ..configio.config_files import save_config
 from .live_training import train_below
 from .widgets import parts
 from .widgets.controls import ConfigPanel
+from .widgets.frame import variable_for
 from .widgets.hosted import JobDashboard, WorkerDashboard
 from .widgets.parts import Note, Widget, button, dropdown
 from .widgets.plot import Plot, write_page
@@ -111,7 +112,9 @@ class Arena(JobDashboard[ArenaHost, ArenaReport]):
         self.folder = Path(self._temp.name)
         self.train: Callable[..., None] = partial(train_below, self, task)  # for a clicked trial
         self._drawn: object = None
-        self.arrange(self._make_toolbar(), self._make_stage(), self._make_side(len(given), first))
+        self.budget, self.caveat = first, Note(style="ox-notice")
+        self.notes.append(self.caveat)
+        self.arrange(self._make_toolbar(), self._make_stage(), self._make_side(len(given)))
         WorkerDashboard.restart(self)
         if start:
             self.start()
@@ -133,8 +136,15 @@ class Arena(JobDashboard[ArenaHost, ArenaReport]):
 
     def start(self) -> None:
         """Run the comparison. Trials that are already done are not run again."""
-        self.problem.say("")
-        self.ask(ArenaHost.start, self._request(self.panel.config))
+        if len(self.chosen) < 2:
+            return self.refusal.say("A comparison needs two optimizers or more. Tick another.")
+        self.ask(ArenaHost.start, self.request())
+
+    def request(self) -> CompareRequest:
+        usable = {name for config in self.chosen.values() for name in knobs_of(config)}
+        search = {k: ends for k, ends in SEARCHES[self.search_menu.value].items() if k in usable}
+        options = {"search": search, "metric": self.metric_menu.value}
+        return CompareRequest(self.chosen, vars(self.budget) | options)
 
     def refresh(self) -> None:
         self.start()
@@ -173,16 +183,20 @@ class Arena(JobDashboard[ArenaHost, ArenaReport]):
     def code(self) -> str:
         """The library call for the results on screen, or if there are none, for the controls."""
         shown = self.report.request if self.report else None
-        configs, options = shown or self._request(self.panel.config)
+        configs, options = shown or self.request()
         rows = [f"    {label!r}: {to_code(config)}," for label, config in configs.items()]
         options = options | ({} if self.device == "auto" else {"device": str(self.device)})
-        made = call("ox.compare", task_code(self.task) or "task", "optimizers", **options)
+        task = task_code(self.task) or variable_for(self.task)
+        task = task or f"{variable_for(self) or 'arena'}.task"
+        made = call("ox.compare", task, "optimizers", **options)
         lines = [preamble(configs.values()), "optimizers = {", *rows, "}"]
+        if shown and not self.result.done:
+            lines.insert(0, "# The comparison is unfinished. This runs the whole of it.")
         return "\n".join([*lines, f"result = {made}", "result"])
 
     def draw(self, report: ArenaReport) -> None:
         """Show the trials so far, if one has ended or a menu has changed."""
-        self._show_state(report, self.panel.config)
+        self._show_state(report)
         if (result := report.comparison) is None:
             return
         counts = [(entry.label, len(entry.tuning), len(entry.finals)) for entry in result.entries]
@@ -194,6 +208,7 @@ class Arena(JobDashboard[ArenaHost, ArenaReport]):
             parts.reveal(self.of_menu, view != "curves")
             self.rates.show(*result.figure("rates"), view="rates")
             self.second.show(*result.figure(view, label), view=f"{view} {label}")
+            self.board.layout.height = f"{100 + 20 * len(labels)}px"  # so that the plots hold still
             self.board.value = result._repr_html_()
 
     def close(self) -> None:
@@ -201,23 +216,23 @@ class Arena(JobDashboard[ArenaHost, ArenaReport]):
         if hasattr(self, "_temp"):
             self._temp.cleanup()
 
-    def _show_state(self, report: ArenaReport | None, budget: Budget) -> None:
-        if report is None:
-            return
+    def _show_state(self, report: ArenaReport) -> None:
         if report.costs:
-            seconds = report.costs.seconds(len(self.chosen), **vars(budget))
+            seconds = report.costs.seconds(len(self.chosen), **vars(self.budget))
             self.estimate.say(f"About {in_words(seconds)} in all.")
-        result, busy, notice = report.comparison, bool(report.status.doing), ""
-        outdated = result is not None and report.request != self._request(budget)
+        result, busy, caveat = report.comparison, bool(report.status.doing), ""
+        outdated = result is not None and report.request != self.request()
         stopped = result is not None and not result.done and not busy
+        under_way = busy and report.wanted == self.request()
+        finished = result is not None and result.done and not outdated
         self.start_button.description = "Resume" if stopped and not outdated else "Start"
-        parts.reveal(self.start_button, outdated or not busy)
+        self.start_button.disabled = under_way or finished or not self.alive
         if outdated:
-            notice = "These results are for other settings than the controls show. Press Start."
+            caveat = "These results are for other settings than the controls show."
+            caveat += "" if self.start_button.disabled else " Press Start."
         elif stopped:
-            notice = "Stopped before the end, so there is no verdict."
-        if self.worker.process.poll() is None:
-            self.notice.say(notice)
+            caveat = "Stopped before the end, so there is no verdict."
+        self.caveat.say(caveat)
         numbers = {"task": self.task.name}
         if result and report.request:
             options = report.request.options
@@ -233,6 +248,9 @@ class Arena(JobDashboard[ArenaHost, ArenaReport]):
         def config_name() -> str:
             return "winner.yaml" if self.result.winner else "tied.yaml"
 
+        def named(suffix: str) -> Callable[[], str]:
+            return lambda: ("comparison" if self.result.done else "unfinished-comparison") + suffix
+
         def save_csv(path: Path) -> None:
             self.result.to_csv(path)
 
@@ -243,10 +261,10 @@ class Arena(JobDashboard[ArenaHost, ArenaReport]):
             button("Train the best", tip, self.open_best),
             self.code_button("The call for these results"),
             save("Config", "Save the best config as YAML", config_name, self.save_config),
-            save("CSV", "Save the leaderboard", "comparison.csv", save_csv),
-            save("Report", "Save a page that needs no network", "comparison.html", self.save_html),
+            save("CSV", "Save the leaderboard", named(".csv"), save_csv),
+            save("Report", "Save a page that needs no network", named(".html"), self.save_html),
         )
-        return [self.start_button, self.cancel_button, self.stats, ending]
+        return [self.start_button, self.stats, ending]
 
     def _make_stage(self) -> list[Widget]:
         def pick(ids: list[int] | None) -> None:
@@ -260,15 +278,17 @@ class Arena(JobDashboard[ArenaHost, ArenaReport]):
         self.board, self.view_menu = parts.markup("ox-board"), parts.tabs(VIEWS, self._redraw)
         self.of_menu = parts.compact(dropdown("of", [""], "", self._redraw, "Whose trials"))
         parts.reveal(self.of_menu, False)
-        above = parts.row(self.view_menu, self.of_menu, parts.actions(self.status, self.bar))
+        progress = parts.actions(self.status, self.bar, self.cancel_button)
+        above = parts.row(self.view_menu, self.of_menu, progress)
+        self.board.layout.height = "180px"
         return [above, parts.pictures((self.rates, 1), (self.second, 1)), self.board]
 
-    def _make_side(self, ticked: int, budget: Budget) -> list[Widget]:
+    def _make_side(self, ticked: int) -> list[Widget]:
         redraw, names = self._redraw, names_of(list(self.offered.values()))
         self.boxes = [parts.checkbox(name, i < ticked, redraw) for i, name in enumerate(names)]
         groups = self.boxes[: max(ticked, 10)], self.boxes[max(ticked, 10) :]
         first, more = (parts.styled(widgets.Box(boxes), "ox-ticks") for boxes in groups)
-        self.panel = ConfigPanel(budget, lambda new, _: self._show_state(self.report, new))
+        self.panel = ConfigPanel(self.budget, self._set_budget)
         searches, metrics, self.estimate = list(SEARCHES), score_names(self.task), Note()
         self.search_menu = dropdown("Tune", searches, searches[0], redraw, "What is searched")
         self.metric_menu = dropdown("Judge by", metrics, "loss", redraw, "The validation metric")
@@ -279,14 +299,13 @@ class Arena(JobDashboard[ArenaHost, ArenaReport]):
     def _host(self) -> partial[ArenaHost]:
         return partial(ArenaHost, task=self.task, folder=self.folder, device=self.device)
 
-    def _request(self, budget: Budget) -> CompareRequest:
-        usable = {name for config in self.chosen.values() for name in knobs_of(config)}
-        search = {k: ends for k, ends in SEARCHES[self.search_menu.value].items() if k in usable}
-        options = {"search": search, "metric": self.metric_menu.value}
-        return CompareRequest(self.chosen, vars(budget) | options)
+    def _set_budget(self, budget: Budget, changed: str) -> None:
+        self.budget = budget
+        self._redraw()
 
     def _train(self, config: OptimizerConfig, seed: int) -> None:
         self.train(config, steps=self.result.checkpoints[-1], seed=seed, device=self.device)
+        self.page.send("scroll")
 
     def _best(self) -> OptimizerConfig:
         if not self.result.done:

@@ -8,7 +8,7 @@ __all__ = ['SHADES', 'BANDS', 'Point', 'HeightScale', 'relief', 'colour_bar', 's
 
 # %% ../../nbs/plots/landscapes.ipynb #69d38b64
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -38,19 +38,23 @@ class HeightScale:
     high: float
     cushion: float
     capped: bool = False  # whether some values are above `high`, and shaded as that
+    sign: int = 1  # with -1, the fields above describe the negated values
 
     def __call__(self, values: Any) -> Floats:
-        above = np.where(np.isfinite(values), values, np.nan).clip(max=self.high) - self.low
-        return np.asarray(np.log10(above.clip(0) + self.cushion))
+        signed = self.sign * np.where(np.isfinite(values), values, np.nan)
+        above = signed.clip(self.low, self.high) - self.low
+        return np.asarray(self.sign * np.log10(above + self.cushion))
 
     @property
     def ends(self) -> tuple[float, float]:
         """The lowest and the highest height."""
-        bottom, top = self([self.low, self.high]).tolist()
+        bottom, top = sorted(self([self.sign * self.low, self.sign * self.high]).tolist())
         return bottom, top if top > bottom else bottom + 1e-4
 
     def marks(self, count: int = 6) -> list[float]:
         """Round values at about even heights."""
+        if self.sign < 0:
+            return [0 - mark for mark in replace(self, sign=1).marks(count)]
         if self.high <= self.low:
             return [self.low]
         edges = 10 ** np.linspace(*self.ends, count + 1) - self.cushion + self.low
@@ -60,10 +64,14 @@ class HeightScale:
         return list(dict.fromkeys(map(roundest, starts.tolist(), edges[1:].tolist())))
 
 
-def relief(values: Floats, plain_log: bool = False, ceiling: float = np.inf) -> HeightScale:
+def relief(
+    values: Floats, plain_log: bool = False, ceiling: float = np.inf, maximize: bool = False
+) -> HeightScale:
     """The relief that suits some values. `plain_log` gives their logarithm, if they have one."""
     finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.ones(1)
     low, high = float(finite.min()), float(finite.max())
+    if maximize:
+        return HeightScale(-high, -low, (high - low) / 30 or 1.0, sign=-1)
     cushion = float(np.quantile(finite, 0.02)) - low or (high - low) / 100 or 1.0
     if plain_log and low > 0:
         cushion = low
@@ -93,7 +101,8 @@ def shading(scale: HeightScale, name: str) -> Spec:
     bottom, top = scale.ends
     margin = (top - bottom) / 500  # plotly drops a mark at the very end
     inside = scale(marks).clip(bottom + margin, top - margin)
-    return {"colorscale": SHADES, "colorbar": colour_bar(name, inside.tolist(), labels)}
+    bar = colour_bar(name, inside.tolist(), labels)
+    return {"colorscale": SHADES, "reversescale": scale.sign < 0, "colorbar": bar}
 
 
 def contour(
@@ -103,9 +112,10 @@ def contour(
     plain_log: bool = False,
     name: str = "loss",
     ceiling: float = np.inf,
+    maximize: bool = False,
 ) -> Spec:
     """A contour trace of `values[j, i]` at `(x[i], y[j])`."""
-    scale = relief(values, plain_log, ceiling)
+    scale = relief(values, plain_log, ceiling, maximize)
     bottom, top = scale.ends
     size = (top - bottom) / BANDS
     bands = {"start": bottom + size, "end": top - size / 2, "size": size}
@@ -135,10 +145,10 @@ def _hover(values: Floats, name: str) -> Spec:
 
 
 def map_traces(
-    x: Floats, y: Floats, values: Floats, name: str, ceiling: float = np.inf
+    x: Floats, y: Floats, values: Floats, name: str, ceiling: float = np.inf, maximize: bool = False
 ) -> list[Spec]:
     """Contours of `values[j, i]`, with a cross wherever it overflowed."""
-    traces = [{**contour(x, y, values, True, name, ceiling), **_hover(values, name)}]
+    traces = [{**contour(x, y, values, True, name, ceiling, maximize), **_hover(values, name)}]
     rows, columns = np.nonzero(np.isinf(values))
     if len(rows):
         cross = {"symbol": "x", "size": 4, "color": PALETTE[3]}
@@ -189,9 +199,10 @@ def solid(
     names: tuple[str, str, str],
     plain_log: bool = True,
     ceiling: float = np.inf,
+    maximize: bool = False,
 ) -> Drawing:
     """The traces and layout of a 3-D surface. A path has `x`, `y`, `name` and `line`."""
-    scale = relief(values, plain_log, ceiling)
+    scale = relief(values, plain_log, ceiling, maximize)
     heights, lift = scale(values), 0.03 * float(np.ptp(scale.ends))
     light = {"lighting": {"ambient": 0.85, "diffuse": 0.3, "specular": 0}}
     surface = {"type": "surface", "x": x, "y": y, "z": heights, **shading(scale, names[2]), **light}

@@ -68,12 +68,15 @@ def heat(
     shaded = {"z": scale(values), "zmin": bottom, "zmax": top}
     return [{**common, **diverged}, {**common, **shaded, **shading(scale, name), **hover}]
 
-# %% ../../nbs/plots/sweeps.ipynb #e078541a
-_LEGEND = {"showlegend": True, "legend": {"orientation": "h", "y": 1, "yanchor": "bottom"}}
+# %% ../../nbs/plots/sweeps.ipynb #b9d9bad9
+_AT_THE_TOP = {"orientation": "h", "yref": "container", "y": 1, "yanchor": "top"}
+_LEGEND = {"showlegend": True, "legend": _AT_THE_TOP | {"font": {"size": 11}}}
+_FAILED, _BEYOND = "x-thin-open", "triangle-up-open"
+_MEANINGS = {_FAILED: "× diverged or failed", _BEYOND: "△ above the axis"}
 
 
 def _score_axis(name: str, values: Floats, maximize: bool = False) -> tuple[Spec, float]:
-    """The axis, and the height of the crosses."""
+    """The axis, and the height of its edge."""
     finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.ones(1)
     if name.endswith("loss") and finite.min() > 0 and not maximize:
         edge = min(finite.max(), max(20 * finite.min(), np.median(finite)))
@@ -87,24 +90,28 @@ def against(
     """A point for each trial."""
     scores = np.concatenate([[], *(each["y"] for each in series)])
     yaxis, edge = _score_axis(y_name, scores, maximize)
-    traces, keys = [], []
+    traces, keys, used = [], [], set[str]()
     for each in series:
         x, y = each["x"], each["y"]
         lost = ~np.isfinite(y) | (False if maximize else y > edge)
         words = [
-            f"{text(x_name)}={label_of(a)}: " + ("did not finish" if np.isnan(b) else f"{b:.3g}")
+            f"{text(x_name)}={label_of(a)}: "
+            + (f"{b:.3g}" if np.isfinite(b) else "diverged or failed")
             for a, b in zip(x, y, strict=True)
         ]
-        symbols = ["x-thin-open" if gone else "circle" for gone in lost]
+        symbols = np.select([~np.isfinite(y), lost], [_FAILED, _BEYOND], "circle").tolist()
         marker, name = {"color": each["colour"], "size": 8, "symbol": symbols}, text(each["name"])
         about = {"hovertext": words, "hoverinfo": "text+name", "customdata": each.get("ids")}
         across = x if x.dtype.kind in "fi" else list(map(label_of, x))
         trace = dots(across, np.where(lost, edge, y), marker, name=name, showlegend=False)
         traces.append(trace | about)
+        used.update(symbols)
         # Without a key of its own, the legend would show the first trial's symbol.
         keys.append(dots([None], [None], {"color": each["colour"]}, name=name))
+    key = "   ".join(meaning for symbol, meaning in _MEANINGS.items() if symbol in used)
     xaxis = axis(x_name, type="log" if log_x else "-")
-    return traces + keys, layout(xaxis=xaxis, yaxis=yaxis, **_LEGEND)
+    notes = [heading("", remark=key)]
+    return traces + keys, layout(xaxis=xaxis, yaxis=yaxis, annotations=notes, **_LEGEND)
 
 # %% ../../nbs/plots/sweeps.ipynb #689a0a9c
 def bands(series: list[Spec], steps: Values, y_name: str) -> Drawing:

@@ -51,6 +51,13 @@ function keepAccessible(el) {
   };
 }
 
+// A dashboard that has just been opened inside `root` reaches the page a little after this is asked.
+function scrollToInner(root, tries = 50) {
+  const inner = root?.querySelector(".ox-dashboard:has(.ox-plot[data-ready])");
+  if (inner) inner.scrollIntoView({ block: "nearest", behavior: "smooth" });
+  else if (tries) setTimeout(scrollToInner, 200, root, tries - 1);
+}
+
 const GONE = "The kernel has stopped, so this is only the last picture. Run the cell again to bring the dashboard back.";
 const CUT_OFF = "The connection to the kernel is lost, so this picture may be out of date.";
 
@@ -73,7 +80,10 @@ function render({ model, el }) {
 
   kernel?.statusChanged.connect(look);
   const timer = setInterval(() => look() && takeStill(root()), 1000);
-  model.on("msg:custom", async () => plotsIn(root()).length && download(await sheetOf(root(), 2)));
+  model.on("msg:custom", async (message) => {
+    if (message === "scroll") scrollToInner(root());
+    else if (plotsIn(root()).length) download(await sheetOf(root(), 2));
+  });
   keepListening(model);
   const stop = keepAccessible(el);
   return () => {

@@ -182,8 +182,13 @@ class Comparison:
         return {label: best.trial.config for label in self.table.index if (best := found[label])}
 
     def to_csv(self, path: PathLike) -> None:
-        """Write the table. Names stay text in a spreadsheet."""
-        write_csv(self.table, path)
+        """Write the table. Until the comparison is done, a first column says that it is not."""
+        table = self.table.copy()
+        if not self.done:
+            counts = {e.label: (len(e.tuning), len(e.finals)) for e in self.entries}
+            words = "unfinished: {} tuning trials and {} seeds so far"
+            table.insert(0, "status", [words.format(*counts[label]) for label in table.index])
+        write_csv(table, path)
 
     def figure(self, kind: str, label: str | None = None) -> Drawing:
         goal, labels = self.goal, [entry.label for entry in self.entries]
@@ -234,7 +239,8 @@ class Comparison:
         return "\n".join([self.verdict, table, f"The target is {self.target:.3g}.", *self.warnings])
 
     def _repr_html_(self) -> str:
-        notes = " ".join([f"The target is {self.target:.3g}.", *self.warnings])
+        target = f"The target is {self.target:.3g}." if np.isfinite(self.target) else ""
+        notes = " ".join([target, *self.warnings])
         metric, names = self.goal.metric, {entry.label: entry.name for entry in self.entries}
         cells = self.table.drop(columns="optimizer")
         cells = cells.map(lambda value: "–" if pd.isna(value) else label_of(value))

@@ -50,6 +50,7 @@ class ArenaReport(JobReport):
     costs: StepCosts | None
     comparison: Comparison | None
     request: CompareRequest | None  # the one that made it
+    wanted: CompareRequest | None  # the latest
 
 # %% ../../nbs/worker/arena.ipynb #98ba0b96
 class ArenaHost(Host):
@@ -58,6 +59,7 @@ class ArenaHost(Host):
     costs: StepCosts | None = None
     comparison: Comparison | None = None
     request: CompareRequest | None = None
+    wanted: CompareRequest | None = None
 
     def __init__(self, task: Task, folder: Path, device: Device) -> None:
         self.task, self.folder, self.device = task, folder, device
@@ -66,10 +68,11 @@ class ArenaHost(Host):
         self.begin(self._estimate())
 
     def start(self, request: CompareRequest) -> None:
+        self.wanted = request
         self.begin(self._compare(request))
 
     def report(self) -> ArenaReport:
-        return ArenaReport(self.status(), self.costs, self.comparison, self.request)
+        return ArenaReport(self.status(), self.costs, self.comparison, self.request, self.wanted)
 
     def _estimate(self) -> Iterator[None]:
         self.stage("Timing a few steps", 100)

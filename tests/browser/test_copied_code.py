@@ -22,7 +22,7 @@ def shuffle(lab, seed, count, *actions):
         lab.page.wait_for_timeout(400)
 
 
-def agrees(lab, check, **scope):
+def agrees(lab, check):
     """Wait until the code box and the screen hold still, and then check one against the other."""
     lab.press("Copy as code")
     plots = lab.page.locator(".ox-plot:visible")
@@ -31,7 +31,7 @@ def agrees(lab, check, **scope):
         return lab.copied(), plots.evaluate_all("all => all.map(el => el.dataset.seq)")
 
     wait_for(lambda: state() == (lab.page.wait_for_timeout(2000) or state()))
-    exec(lab.copied(), scope := {"ox": ox, **scope})
+    exec(lab.copied(), scope := {"ox": ox})
     check(scope)
     lab.press("Close")
     assert lab.errors == []
@@ -191,7 +191,6 @@ def test_the_explorer(tmp_path):
         lab.run_cell(0)
         expect(lab.text(re.compile(r"error \d"))).to_be_visible()
         assert set(wait_for(lab.tags)) == {"Adam", "SGD", "start"}
-        exec(RUNS, made := {})
         for seed, plane in enumerate(["PCA of the path", "random directions"]):
             lab.choose("Plane", plane)
             shuffle(
@@ -208,7 +207,7 @@ def test_the_explorer(tmp_path):
                 close(ground(lab), scope["land"].loss, rtol=0.01)
                 close(lab.drawn("paths")[1]["x"], scope["land"].lines()[1]["x"], rtol=0.01)
 
-            agrees(lab, check, source=made["source"])
+            agrees(lab, check)
 
 
 LOOP = """

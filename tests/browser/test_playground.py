@@ -115,7 +115,7 @@ def test_the_playground(tmp_path):
 
 def test_the_schedule_designer(tmp_path):
     (tmp_path / "mine.yaml").write_text("name: lion\nlr: 0.5\nschedule: linear")
-    with notebook(tmp_path, "import optexplore as ox\nox.ScheduleDesigner()") as lab:
+    with notebook(tmp_path, "import optexplore as ox\nox.ScheduleDesigner()", height=800) as lab:
         lab.run_cell(0)
         lab.plot(2).wait_for()
         effect = lab.drawn("paths", 1)
@@ -142,6 +142,6 @@ def test_the_schedule_designer(tmp_path):
             expect(lab.text(text)).to_be_visible()
         lab.click("Close")
         lab.click("Send to live training")
-        expect(lab.text("Step 300 of 300")).to_be_visible()
+        expect(lab.text("Step 300 of 300")).to_be_in_viewport()
         expect(lab.page.locator(".ox-pick:visible", has_text="Lion")).to_be_visible()
         assert lab.errors == []

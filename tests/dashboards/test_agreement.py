@@ -4,6 +4,7 @@ import copy
 
 import lightning
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from browser.lab import wait_for
@@ -12,11 +13,16 @@ from tasks import X, Y
 from torch import nn
 
 import optexplore as ox
+from optexplore.dashboards.widgets.parts import descendants
 from optexplore.worker.training import Session
 
 
 def session_of(task, config, **options):
     return Session(ox.task(task), config, {"device": "cpu", **options}, None)
+
+
+def press(board, label):
+    next(w for w in descendants(board) if getattr(w, "description", "") == label).click()
 
 
 def measured(session):
@@ -134,7 +140,8 @@ def test_watching_lightnings_wrapper(ours):
 
 
 @pytest.mark.slow
-def test_the_arena_goes_by_the_request_that_made_its_results(tmp_path):
+def test_the_arena_goes_by_the_request_that_made_its_results(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     arena = ox.Arena(
         "spirals", [ox.SGD(), ox.SGD(nesterov=True, momentum=0.5)], trials=3, steps=10, seeds=2
     )
@@ -149,7 +156,7 @@ def test_the_arena_goes_by_the_request_that_made_its_results(tmp_path):
             and "steps=10," in page
             and "99999" not in page.partition("<script")[0]
         )
-        assert "other settings" in arena.notice.text and "SGD 2: momentum=0.5" in arena.board.value
+        assert "other settings" in arena.caveat.text and "SGD 2: momentum=0.5" in arena.board.value
         assert "_" not in "".join(arena.board.value.split("<thead>")[1].split("</thead>")[:1])
         title = arena.result.plot("heat map", "SGD 1").layout.annotations[0].text
         assert "SGD 1" in title
@@ -158,9 +165,22 @@ def test_the_arena_goes_by_the_request_that_made_its_results(tmp_path):
         arena.start()
         wait_for(lambda: arena.report.request.options["steps"] == 400)
         arena.cancel()
-        wait_for(lambda: "no verdict" in arena.notice.text)
+        wait_for(lambda: "no verdict" in arena.caveat.text)
         with refuses("not finished"):
             arena.save_config(tmp_path / "winner.yaml")
+        press(arena, "CSV")
+        assert pd.read_csv("unfinished-comparison.csv").status.str.startswith("unfinished").all()
+        assert "Saved as" in arena.notice.text and "no verdict" in arena.caveat.text
+        arena.boxes[0].value = False
+        arena.start()
+        assert not arena.notice.text and "two optimizers" in arena.refusal.text
+        arena.boxes[0].value = True
+        assert not arena.refusal.text
+
+        arena.worker.process.kill()
+        wait_for(lambda: arena.start_button.disabled)
+        press(arena, "CSV")
+        assert "SIGKILL" in arena.failure.text and arena.failure.button.description == "Restart"
     finally:
         arena.close()
 
@@ -168,7 +188,8 @@ def test_the_arena_goes_by_the_request_that_made_its_results(tmp_path):
 @pytest.mark.slow
 def test_a_cancelled_landscape_keeps_its_own_name_and_spectrum_waits_for_the_grid():
     run = ox.Run("spirals", "adam", 40, device="cpu").advance()
-    explorer = ox.LandscapeExplorer([run, run.fork(10, lr=0.01).advance()], size=25, exact=True)
+    other = run.fork(10, lr=0.01).advance()
+    explorer = ox.LandscapeExplorer([run, other], size=25, exact=True)
     try:
         explorer.measure_spectrum()
         wait_for(lambda: explorer.report and explorer.report.spectrum)
@@ -177,6 +198,16 @@ def test_a_cancelled_landscape_keeps_its_own_name_and_spectrum_waits_for_the_gri
             "Adam lr=0.001",
             "Adam lr=0.01",
         ]
+
+        explorer.panel.controls["size"].box.value = "5"
+        explorer.run_menu.value = 1
+        wait_for(lambda: explorer.report.request.plane.run and explorer.report.spectrum)
+        truth = ox.sharpness(other).values[0]
+        assert explorer.report.spectrum.largest == pytest.approx(truth, rel=1e-3)
+        density, path = explorer.density.figure, explorer.map.frame["paths"][0]
+        assert path["name"] == "Adam lr=0.01" and density["data"][0]["line"] == path["line"]
+        assert "Adam lr=0.01" in density["layout"]["annotations"][0]["text"]
+
         code = explorer.code()
         explorer.plane_menu.value = "hessian"
         explorer.cancel()
@@ -184,6 +215,7 @@ def test_a_cancelled_landscape_keeps_its_own_name_and_spectrum_waits_for_the_gri
         assert "PCA" in explorer.stats.value and explorer.code() == code
         explorer.notice.button.click()
         wait_for(lambda: "Hessian eigenvectors" in explorer.stats.value)
+        assert not explorer.notice.text
     finally:
         explorer.close()
 
@@ -223,6 +255,25 @@ def test_the_designer_gives_back_what_it_lent_and_saves(tmp_path):
     assert designer.design.plan.steps == 1000
     designer.undo.click()
     assert designer.design.plan.steps == 300 and designer.configs[1] == noam
+
+
+def test_a_saved_design_loads_as_the_same_curve(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    designer = ox.ScheduleDesigner(ox.Cosine(warmup=2000))
+    assert "warm-up of 2,000 steps is cut off after 1,000" in designer.warnings.text
+    press(designer, "Save")
+    designer.plan_panel.controls["steps"].box.value = "20000"
+    assert not designer.notice.text and not designer.warnings.text
+    press(designer, "Save"), press(designer, "Save")
+    assert designer.notice.text.endswith("config-3.yaml")
+    designer.plan_panel.controls["steps"].box.value = "500"
+    press(designer, "Load")
+    loaded = designer.rates.frame["paths"][1]
+    steps, rates = decoded(loaded["x"]), decoded(loaded["y"])
+    cosine = (1 + np.cos(np.pi * (steps - 2000) / 17999)) / 2
+    truth = 3e-3 * np.where(steps < 2000, (steps + 1) / 2000, cosine)
+    assert steps[-1] == 19999 and rates == pytest.approx(truth, abs=1e-8)
+    assert ox.load_config("config-3.yaml") == ox.AdamW(lr=3e-3, schedule=ox.Cosine(warmup=2000))
 
 
 @pytest.mark.parametrize("surface", ox.surfaces())

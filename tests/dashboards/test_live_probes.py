@@ -69,11 +69,24 @@ def test_a_new_panel_is_one_class_and_one_row(monkeypatch):
 
 def finished(explorer, test=lambda report: True):
     def done():
-        assert not explorer.problem.note.value
+        assert not explorer.failure.text
         report = explorer.report
         return report and not report.status.doing and report.landscape and test(report) and report
 
     return wait_for(done)
+
+
+def test_the_explorers_code_finds_a_users_own_run_by_its_name(monkeypatch):
+    run = ox.Run(awkward_task(), "adam", 8, device="cpu").advance(5)
+    explorer = ox.LandscapeExplorer(run, size=3, samples=16, exact=True)
+    explorer.worker.close()
+    truth = ox.landscape(run, "pca", 3, samples=16, exact=True).paths
+    run.advance()
+    for variables in ({"Out": {3: explorer}}, {"mine": [run]}):
+        monkeypatch.setattr("__main__." + next(iter(variables)), *variables.values(), raising=False)
+        exec(explorer.code(), variables)
+        assert variables["land"].paths.equals(truth)
+    explorer.close()
 
 
 @pytest.mark.slow
@@ -81,12 +94,16 @@ def test_the_explorer_shows_what_its_code_computes():
     source = ox.Run("spirals", ox.Adam(lr=0.01), 60, device="cpu").advance()
     explorer = ox.LandscapeExplorer(source, "random", size=9, samples=64)
     try:
-        explorer.scrubber.value = 20
         explorer.zoom([(0.1, 0.5), (-0.6, -0.2)])
+        explorer.metric_menu.value, explorer.data_menu.value = "accuracy", "valid"
+        scores = finished(explorer, lambda r: r.request.plane.data == "valid").landscape
+        assert scores.x[0] == 0.1 and scores.maximize
+        explorer.metric_menu.value, explorer.data_menu.value = "loss", "train"
+        explorer.scrubber.value = 20
         shown = finished(
             explorer, lambda r: r.request.plane.step == 20 and r.landscape.x[0] == 0.1
         ).landscape
-        exec(explorer.code(), scope := {"ox": ox, "source": source})
+        exec(explorer.code(), scope := {})
         np.testing.assert_allclose(scope["land"].loss, shown.loss, rtol=1e-4)
 
         explorer.measure_spectrum()
@@ -102,10 +119,10 @@ def test_the_explorer_shows_what_its_code_computes():
         assert finished(explorer).landscape.evaluated < 513**2
 
         explorer.worker.process.kill()
-        wait_for(lambda: "SIGKILL" in explorer.problem.note.value)
+        wait_for(lambda: "SIGKILL" in explorer.failure.text)
         explorer.panel.controls["size"].box.value = "5"
-        explorer.notice.button.click()
-        wait_for(lambda: not explorer.problem.note.value)
+        explorer.failure.button.click()
+        assert not explorer.failure.text
         finished(explorer, lambda report: report.landscape.loss.shape == (5, 5))
     finally:
         explorer.close()

@@ -70,10 +70,33 @@ def test_the_designer_draws_every_schedule_and_its_code_gives_it_back():
     designer = ox.ScheduleDesigner(["constant"], steps=100)
     for name in designer.kind_menu.options:
         designer.kind_menu.value = name
-        assert not designer.problem.note.value and designer.config.schedule.name == name
+        assert not designer.problem.note.value and designer.design.shape.name == name
         exec(designer.code(), scope := {})
         drawn = np.frombuffer(designer.rates.frame["paths"][0]["y"]["f4"], "<f4")
         np.testing.assert_allclose(drawn, scope["config"].rates(100, **scope["clock"]), rtol=1e-6)
+        assert 0.002 < drawn.max() < 0.004 and not designer.warnings.text, name
+        has_slider = designer.plan_panel.controls["lr"].layout.display != "none"
+        own_rates = "CyclicLR" in name or "T5" in name or name.startswith("brulee.")
+        assert has_slider == (not own_rates or name == "brulee.none"), name
+
+
+def test_any_schedule_can_follow_or_be_followed():
+    designer = ox.ScheduleDesigner(["nemo.NoamAnnealing"], steps=100)
+    noam, clock = designer.design, {"steps_per_epoch": designer.design.plan.steps_per_epoch}
+    for name in designer.kind_menu.options:
+        alone = noam.with_shape(name)
+        chain = alone.followed_by("constant")
+        rates, (first, _) = chain.config.rates(100, **clock), chain.span
+        np.testing.assert_allclose(rates[:first], alone.config.rates(first, **clock), err_msg=name)
+        assert rates[first:] == pytest.approx(3e-3, rel=0.2), name
+        assert chain.without_part().config == alone.config
+        assert noam.followed_by(name).config.rates(100, **clock).max() < 0.004, name
+    designer.kind_menu.value = "torch.StepLR"
+    designer.then("constant")
+    designer.part_menu.value = 1
+    designer.sizing_panel.controls["length"].box.value = "30"
+    designer.panel.controls["gamma"].box.value = "0.5"
+    assert designer.config.rates(100)[[24, 29, 30]] == pytest.approx([3e-3, 1.5e-3, 3e-3])
 
 
 def test_a_change_of_the_designers_menus_draws_once_and_a_refused_one_changes_nothing():

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['ReportT', 'JobReportT', 'WorkerDashboard', 'then', 'JobDashboard']
 
-# %% ../../../nbs/dashboards/widgets/hosted.ipynb #acdae870
+# %% ../../../nbs/dashboards/widgets/hosted.ipynb #ccc3ac3c
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any, Concatenate, Generic, TypeVar
 
@@ -112,23 +114,41 @@ def then(future: Future[Result], action: Callable[[Result], object]) -> None:
 
 # %% ../../../nbs/dashboards/widgets/hosted.ipynb #e8c59f6c
 class JobDashboard(WorkerDashboard[HostT, JobReportT]):
-    """A dashboard whose host runs jobs. Subclasses also define `refresh`."""
+    """A dashboard whose host runs jobs. Subclasses also define `request` and `refresh`."""
 
     def __init__(self) -> None:
         super().__init__()
+        self.failure = Notice(lambda: self.worker, "ox-problem")
+        self.notes.append(self.failure)
+        self._lost: Worker[HostT] | None = None
+        self._drawing = threading.RLock()  # reports and the user's changes come on two threads
         self.bar = widgets.FloatProgress(max=1, tooltip="Progress", layout={"width": "90px"})
         self.cancel_button = button("Cancel", "Stop, and keep what there is", self.cancel)
         self.output_fold = fold("Output", self.output)
         reveal(self.output_fold, False)
         self._show_job(JobStatus())
 
+    @property
+    def alive(self) -> bool:
+        """Whether the worker can take a job."""
+        return self.worker is not self._lost
+
+    def state(self) -> object:
+        return self.request(), bool(self.job.doing), self.alive
+
+    def request(self) -> object:
+        """What the controls ask for."""
+        raise NotImplementedError
+
     def refresh(self) -> None:
-        """Ask the worker for what the controls say."""
+        """Ask the worker for that."""
+        raise NotImplementedError
 
     def _redraw(self, _: object = None) -> None:
-        if self.report:
-            self.draw(self.report)
-        self.drawn()
+        with self._drawing:
+            if self.report:
+                self.draw(self.report)
+            self.drawn()
 
     def cancel(self) -> None:
         """Stop the work under way."""
@@ -140,23 +160,27 @@ class JobDashboard(WorkerDashboard[HostT, JobReportT]):
         self.refresh()
 
     def _show(self, report: JobReportT) -> None:
-        status = report.status
-        self._show_job(status)
-        if self.report is None or status.problem != self.report.status.problem or status.doing:
-            self.problem.say(status.problem)
-        super()._show(report)
+        with self._drawing:
+            self._show_job(report.status)
+            super()._show(report)
 
     def _printed(self, text: str) -> None:
         super()._printed(text)
         reveal(self.output_fold, True)
 
     def _show_job(self, status: JobStatus) -> None:
-        self.bar.value = status.share
+        self.job, self.bar.value = status, status.share
+        self.failure.say(status.problem)
         self.warnings.say("\n".join(status.warnings))
         self.status.say(f"{status.doing}…" if status.doing else "")
         reveal(self.bar, bool(status.doing))
         reveal(self.cancel_button, bool(status.doing))
 
     def _died(self, reason: str) -> None:
-        self._show_job(JobStatus())
-        super()._died(reason)
+        with self._drawing:
+            self._lost, status = self.worker, JobStatus(problem=reason)
+            self._show_job(status)
+            self.failure.say(reason, "Restart", self.restart)
+            self.trouble.say("")
+            if self.report and self.comm is not None:
+                super()._show(replace(self.report, status=status))

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Widget', 'Action', 'styled', 'row', 'actions', 'grow', 'button', 'compact', 'column', 'pictures', 'reveal', 'fold',
            'markup', 'Note', 'heading', 'Notice', 'Stats', 'quietly', 'on_edit', 'checkbox', 'step_slider', 'dropdown',
-           'show_menu', 'chooser', 'tabs', 'offer', 'Picker', 'descendants', 'keep_responsive', 'close_all_of',
-           'replace_children']
+           'show_menu', 'chooser', 'tabs', 'offer', 'breakable', 'Picker', 'descendants', 'keep_responsive',
+           'close_all_of', 'replace_children']
 
-# %% ../../../nbs/dashboards/widgets/parts.ipynb #1052d2f2
+# %% ../../../nbs/dashboards/widgets/parts.ipynb #2f7ad012
 import html
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -240,6 +241,12 @@ def offer(menu: Widget, options: Sequence[object], value: object) -> None:
             menu.options = wanted
         menu.value = value
 
+# %% ../../../nbs/dashboards/widgets/parts.ipynb #223b2893
+def breakable(name: str) -> str:
+    """`name`, with a space of no width at each joint of its long words."""
+    joints = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[._=])(?=[A-Za-z])|(?<==)")
+    return re.sub(r"\S{15,}", lambda word: joints.sub("\u200b", word[0]), name)
+
 # %% ../../../nbs/dashboards/widgets/parts.ipynb #92c7962d
 class Picker(widgets.VBox):
     """Rows of a line sample, a name to click, and a remark."""
@@ -258,7 +265,7 @@ class Picker(widgets.VBox):
             dash = {"solid": "solid", "dot": "dotted"}.get(line.get("dash", "solid"), "dashed")
             border = f"border-top:3px {dash} {line['color']}"
             swatch.value = f'<span class="ox-swatch" style="{border}"></span>'
-            pick.description = name
+            pick.description = breakable(name)
             if index == chosen:
                 pick.add_class("ox-chosen")
             else:
