@@ -1,7 +1,9 @@
 """From a slider or a drag to the repainted picture, with 8 racers of 500 steps, in real JupyterLab.
 
 The rival is a plotly FigureWidget with the same contour, whose slider swaps in ready-made paths.
-Both are timed in the page, from the event until the frame after the new picture is drawn.
+Both are timed in the page, from the event until the browser has painted the new picture. As a
+pointer's are, each event is delivered at the beginning of a frame. A sweep moves in every frame,
+while the kernel's answers arrive, and gives the mean time between frames.
 """
 
 import statistics
@@ -28,12 +30,12 @@ ready = [ox.race("rosenbrock", racers, (-0.5 - i / 40, 2.6)).paths for i in rang
 figure, slider = go.FigureWidget(ox.race("rosenbrock", racers).plot()), ipywidgets.IntSlider()
 def redraw(change):
     with figure.batch_update():
-        for trace, path in zip(figure.data[2:], ready[change.new]):
+        for trace, path in zip(figure.data[-8:], ready[change.new]):
             trace.x, trace.y = path.T
 slider.observe(redraw, "value")
 ipywidgets.VBox([slider, figure])
 """
-TIME = """async kind => {
+TIME = """async ([kind, sweep]) => {
   const ours = document.querySelector('.ox-plot');
   const graph = document.querySelector('.js-plotly-plot');
   const within = kind === 'theirs' ? '' : '.ox-picker ~ *';
@@ -48,30 +50,48 @@ TIME = """async kind => {
                     clientY: box.top + yaxis._offset + yaxis.c2p(2.6)});
   const ground = graph.querySelector('.nsewdrag');
   if (kind === 'drag') ground.dispatchEvent(new PointerEvent('pointerdown', at(0)));
-  const times = [];
-  for (let i = 1; i < 26; i++) {
-    const began = performance.now(), done = drawn();
+  const move = i => {
     if (kind === 'drag') window.dispatchEvent(new PointerEvent('pointermove', at(i)));
     else slider.noUiSlider.set(kind === 'theirs' ? i : 25 + i);
-    await done;
-    await new Promise(next => requestAnimationFrame(() => setTimeout(next)));
+  };
+  const frame = () => new Promise(requestAnimationFrame);
+  const times = [];
+  for (let i = 1; i < (sweep ? 126 : 26); i++) {
+    await frame();
+    const began = performance.now();
+    if (sweep) {
+      move(1 + Math.abs(25 - i % 50));
+      times.push(began);
+      continue;
+    }
+    const done = drawn(), seq = ours?.dataset.seq;
+    move(i);
+    if (ours?.dataset.seq === seq) await done.then(frame);  // it missed the event's own frame
+    await new Promise(painted => setTimeout(painted));
     times.push(performance.now() - began);
-    await new Promise(next => setTimeout(next, 400));
+    await new Promise(next => setTimeout(next, 300));
   }
   window.dispatchEvent(new PointerEvent('pointerup'));
-  return times.slice(5);
+  return sweep ? [(times.at(-1) - times[5]) / (times.length - 6)] : times.slice(5);
 }"""
 
 header()
 with tempfile.TemporaryDirectory() as folder, notebook(Path(folder), OURS, THEIRS) as lab:
     lab.run_cell(0)
     lab.plot(1).wait_for()
-    lab.page.wait_for_timeout(3000)
-    times = {kind: statistics.median(lab.page.evaluate(TIME, kind)) for kind in ("slider", "drag")}
+    lab.page.get_by_role("button", name="Play").wait_for()
+    times = {
+        name: statistics.median(lab.page.evaluate(TIME, [name.split()[0], "sweep" in name]))
+        for name in ("slider", "drag", "slider sweep", "drag sweep")
+    }
+    print(", ".join(f"{kind} {value:.1f} ms" for kind, value in times.items()), flush=True)
     lab.run_cell(1)
-    lab.page.locator(".js-plotly-plot .legend").wait_for()
+    lab.page.locator(".ox-dashboard").wait_for(state="detached")
+    lab.page.locator(".js-plotly-plot .annotation").first.wait_for()
     lab.page.wait_for_timeout(3000)
-    times["theirs"] = statistics.median(lab.page.evaluate(TIME, "theirs"))
-print(", ".join(f"{kind} {value:.0f} ms" for kind, value in times.items()))
+    times["theirs"] = statistics.median(lab.page.evaluate(TIME, ["theirs", False]))
+print(f"FigureWidget {times['theirs']:.0f} ms")
+report("slider, milliseconds", times["slider"], at_most=16)
+report("dragging the start, milliseconds", times["drag"], at_most=16)
 report("slider, speed over FigureWidget", times["theirs"] / times["slider"], 3)
 report("dragging the start, speed over FigureWidget", times["theirs"] / times["drag"], 2)

@@ -14,9 +14,11 @@ from pathlib import Path
 import plotly.io
 from plotly.offline import get_plotlyjs
 
+import optexplore as ox
+
 ROOT = Path(__file__).resolve().parent.parent
 QUARTO = """
-project: {type: website, resources: [plotly.min.js]}
+project: {type: website, resources: [plotly.min.js, race.html]}
 format:
   html: {theme: cosmo, toc: true}
 website:
@@ -27,7 +29,7 @@ metadata-files: [nbdev.yml, sidebar.yml]
 
 
 def make_static(notebook: Path, depth: int) -> None:
-    """Turn figures into HTML that uses the site's copy of plotly.js, and widgets into a note."""
+    """Turn figures into HTML, the playground into its exported page, and the rest into notes."""
     content = json.loads(notebook.read_text("utf-8"))
     for cell in content["cells"]:  # or nbdev would run some examples again, out of their context
         if cell["cell_type"] == "code" and not "".join(cell["source"]).startswith("#|"):
@@ -40,6 +42,10 @@ def make_static(notebook: Path, depth: int) -> None:
                 figure, include_plotlyjs=library, full_html=False, validate=False
             )
             output["data"] = {"text/html": [page]}
+        elif "".join(data.get("text/plain", "")).startswith("<optexplore Playground"):
+            source = "../" * depth + "race.html"
+            frame = f'<iframe src="{source}" title="A race" width="100%" height="820"></iframe>'
+            output["data"] = {"text/html": [frame]}
         elif "application/vnd.jupyter.widget-view+json" in data:
             output["data"] = {"text/plain": ["A live widget. Run this notebook to use it."]}
     # nbdev cannot document a notebook whose last cell is exported.
@@ -67,6 +73,7 @@ with tempfile.TemporaryDirectory() as folder:
         make_static(path, len(path.relative_to(nbs).parts) - 1)
     for name, text in (("_quarto.yml", QUARTO), ("plotly.min.js", get_plotlyjs())):
         (nbs / name).write_text(text, "utf-8")
+    ox.Playground().save_html(nbs / "race.html")
     subprocess.run(["nbdev-docs", "--n-workers", "0"], cwd=copy, check=True)
     shutil.rmtree(ROOT / "_site", ignore_errors=True)
     shutil.move(copy / "_docs", ROOT / "_site")

@@ -4,17 +4,17 @@
 
 # %% auto #0
 __all__ = ['MOST_RACERS', 'VIEWS', 'RaceConditions', 'SurfaceRanges', 'BowlShape', 'path_of', 'RaceSetup', 'first_setup',
-           'is_unframed', 'presets', 'results_of', 'table_of', 'headlines', 'RaceView', 'axis_values', 'StabilityView',
-           'Playground']
+           'is_unframed', 'presets', 'results_of', 'headlines', 'RaceView', 'sliders_for', 'write_race', 'axis_values',
+           'StabilityView', 'Playground']
 
-# %% ../../nbs/dashboards/playground.ipynb #8c598205
+# %% ../../nbs/dashboards/playground.ipynb #1e445acb
 import contextlib
 import functools
 import html
 import inspect
 import re
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -24,7 +24,7 @@ from pydantic import Field
 
 from ..aliases import Floats
 from .widgets import parts
-from .widgets.controls import ConfigPanel, notches
+from .widgets.controls import ConfigPanel, Control, notches
 from .widgets.frame import Dashboard, Undo
 from .widgets.parts import Note, Widget, button, compact, dropdown
 from .widgets.plot import Plot, write_page
@@ -41,6 +41,7 @@ from ..plots.style import Spec, Window
 from ..problems import builtin_surfaces
 from ..problems.builtin_surfaces import SurfaceLike, framed_surface
 from ..problems.surfaces import Surface
+from ..races.in_page import Slider, race_program, racer_program
 from ..races.race import Race, by_its_rule, start_and_noise, tune, walk
 from ..races.stability import StabilityMap, stability_map
 
@@ -233,8 +234,8 @@ def presets() -> dict[str, RaceSetup]:
         ),
         "Adam is not rotation-invariant": _preset(
             builtin_surfaces.surface("quadratic", condition=100, rotation=0),
-            "Move the rotation slider. SGD's loss curve stays the same, and Adam's does not: it "
-            "scales along the axes.",
+            "As the bowl's rotation changes, SGD's loss curve stays the same, and Adam's does "
+            "not: it scales along the axes.",
             sgd(lr=0.005, momentum=0.8),
             adam(lr=0.03),
         ),
@@ -265,15 +266,6 @@ def results_of(race: Race) -> list[str]:
     return results
 
 
-def table_of(race: Race, shown: list[int]) -> str:
-    """The results as HTML."""
-    lines, results, rows = race.lines(), results_of(race), []
-    for index in shown:
-        edge = f'<td style="border-left:4px solid {lines[index]["line"]["color"]}">'
-        rows.append(f"<tr>{edge}{html.escape(race.names[index])}<td>{results[index]}")
-    return f'<table class="ox-table">{"".join(rows)}</table>'
-
-
 def headlines(race: Race, shown: list[int]) -> dict[str, str]:
     """Who arrives first, and who ends lowest."""
     arrivals = sorted((step, i) for i in shown if (step := race.reached_at[i]) is not None)
@@ -284,25 +276,33 @@ def headlines(race: Race, shown: list[int]) -> dict[str, str]:
     return first | {"lowest final loss": f"{ends[0][0]:.2g}" if ends else "–"}
 
 
+def _final_loss(race: Race, index: int) -> str:
+    lost = race.diverged_at[index] is not None
+    return "diverged" if lost else f"final loss {race.losses[index][-1]:.2g}"
+
+
 def _what_changed(before: Race, after: Race) -> str:
-    rows = before.names, before.configs, after.configs, before.losses, after.losses
     changes = [
-        f"{name}: learning rate {old.lr:g} → {new.lr:g}, final loss {was[-1]:.2g} → {now[-1]:.2g}"
-        for name, old, new, was, now in zip(*rows, strict=True)
+        f"{before.names[index]}: learning rate {old.lr:g} → {new.lr:g}, "
+        f"{_final_loss(before, index)} → {_final_loss(after, index)}"
+        for index, (old, new) in enumerate(zip(before.configs, after.configs, strict=True))
         if old != new
     ]
     return "\n".join(changes) or "No other learning rate that was tried does better."
 
-# %% ../../nbs/dashboards/playground.ipynb #5bf0004e
+# %% ../../nbs/dashboards/playground.ipynb #905f9f5e
+def _about(setup: RaceSetup, index: int) -> Spec:
+    rule = type(setup.racers[index]).rule
+    return {"name": setup.race.names[index], "equations": (rule and inspect.getdoc(rule)) or ""}
+
+
 def _arrows_of(setup: RaceSetup, index: int) -> Spec:
     config = setup.racers[index]
     rows, noise = path_of(setup.surface, config, setup.conditions)
     gradients = setup.surface.gradient(*rows[:-1, :2].T).T + noise
     carries = config.momentum_knob is None or config.get(config.momentum_knob)
     momenta = rows[:, 2:] if carries and np.isfinite(rows[1, 2]) else None
-    rule = type(config).rule
-    about = {"name": setup.race.names[index], "equations": (rule and inspect.getdoc(rule)) or ""}
-    return arrows(rows[:, :2], gradients, momenta) | about
+    return arrows(rows[:, :2], gradients, momenta) | _about(setup, index)
 
 
 class RaceView:
@@ -317,17 +317,24 @@ class RaceView:
             self.window = window
             on_zoom()
 
-        self.map = Plot("Paths over the surface", on_start, zoom, lambda _, x, y: on_start(x, y))
+        def start(x: float, y: float) -> None:
+            on_start(x, y)
+            self.map.answer("start", [x, y])
+
+        self.map: Plot = Plot("Paths over the surface", start, zoom, lambda _, x, y: start(x, y))
         self.curves = Plot("Loss at each step")
         self._ground: object = None  # what the contours were drawn from
-        self._place: object = None  # the surface and ranges that the window is within
+        self.place: object = None  # the surface and ranges that the window is within
         self._clock = uuid.uuid4().hex
+        self._followed: set[str] = set()
 
     def draw(self, setup: RaceSetup, chosen: int, in_3d: bool) -> None:
         race, land, lines = setup.race, setup.surface, setup.race.lines()
-        paths = [lines[index] | {"loss": race.losses[index]} for index in setup.shown]
-        if (place := (land.name, land.x_range, land.y_range)) != self._place:
-            self._place, self.window = place, None
+        paths = [
+            lines[i] | {"loss": race.losses[i], "lost": race.diverged_at[i]} for i in setup.shown
+        ]
+        if (place := (land.name, land.x_range, land.y_range)) != self.place:
+            self.place, self.window = place, None
         if in_3d:
             grid = land.grid(self.window, 70)
             self.map.show(*solid(*grid, paths, ("x", "y", "loss"), False), "3-D")
@@ -345,6 +352,56 @@ class RaceView:
         self.curves.show([], layout, view=repr(layout))
         curves = [curve | {"line": curve["line"] | {"width": 1.8}} for curve in curves]
         self.curves.draw(paths=curves, clock=None if in_3d else self._clock)
+
+    def send_program(
+        self, setup: RaceSetup, sliders: Mapping[int, Mapping[str, Slider]], noise: Slider
+    ) -> None:
+        """Add a program to the contours just drawn, for the noise's and some racers' sliders."""
+        racers = []
+        for index in setup.shown:
+            own = racer_program(setup.racers[index], setup.conditions.steps, sliders.get(index, {}))
+            racers.append(own and own | _about(setup, index))
+        program = race_program(setup.surface, racers, noise, **vars(setup.conditions))
+        self.map.frame = self.map.frame | {"program": program}
+
+    def follow(self, control: Control) -> Slider:
+        """A control's slider, whose every move is answered after the control has dealt with it."""
+        key, stops = control.input.model_id, tuple(control.notches)
+        if key not in self._followed:
+            self._followed.add(key)
+            parts.on_edit(control.input, lambda at: self.map.answer(key, stops[at]))
+        return Slider(key, control.input.description, stops)
+
+# %% ../../nbs/dashboards/playground.ipynb #d2eff99e
+def sliders_for(config: Config, prefix: str) -> dict[str, Slider]:
+    """A slider for each of a config's real numbers."""
+    sliders = {}
+    for name, knob in config.knobs.items():
+        if knob.kind == "float":
+            stops = [v for v in notches(knob, name != "lr") if config.accepts(**{name: v})]
+            sliders[name] = Slider(f"{prefix}.{name}", knob.title, tuple(stops), knob.rare)
+    return sliders
+
+
+def write_race(
+    path: PathLike, setup: RaceSetup, chosen: int, view: RaceView, *others: Plot
+) -> None:
+    """Write a page with a race, in the window of `view`, and `others` that stay as they are."""
+    page = RaceView(lambda x, y: None, lambda: None)
+    page.window, page.place = view.window, view.place
+    try:
+        page.draw(setup, chosen, in_3d=False)
+        sliders = {index: sliders_for(setup.racers[index], str(index)) for index in setup.shown}
+        page.send_program(setup, sliders, sliders_for(setup.conditions, "race")["noise"])
+        results = results_of(setup.race)
+        page.map.frame |= {"results": [results[index] for index in setup.shown]}
+        lesson = f"<p>{html.escape(setup.lesson or setup.surface.lesson)}</p>"
+        write_page(
+            path, f"A race on {setup.surface.name}", lesson, [page.map, page.curves, *others]
+        )
+    finally:
+        parts.close_all_of(page.map)
+        parts.close_all_of(page.curves)
 
 # %% ../../nbs/dashboards/playground.ipynb #3831a1b8
 def axis_values(config: OptimizerConfig, name: str, count: int) -> list[float]:
@@ -442,14 +499,21 @@ class Playground(Dashboard):
     def show(self, setup: RaceSetup, chosen: int | None = None) -> None:
         """Draw a race. If it cannot be run, this raises and changes nothing."""
         chosen = min(self.chosen if chosen is None else chosen, len(setup.race.paths) - 1)
-        self.view.draw(setup, chosen, in_3d=self.view_menu.value == "3-D")
-        self.race_setup, self.chosen = setup, chosen
-        self.notice.say("")
-        self._show_controls()
+        in_3d = self.view_menu.value == "3-D"
+        with self.view.map.hold_sync():  # so that the paths and their program arrive together
+            self.view.draw(setup, chosen, in_3d)
+            self.race_setup, self.chosen = setup, chosen
+            self._show_controls()
+            if not in_3d:
+                self._send_program()
         with self.problem.catching():
             if self._shows_stability:
                 self.stability.draw(setup, chosen)
         self.drawn()
+
+    def state(self) -> object:
+        """What is on screen, as a value."""
+        return self.race_setup, self.chosen, self.view_menu.value, self.view.window
 
     def choose(self, index: int) -> None:
         """Show one racer's controls."""
@@ -507,12 +571,9 @@ class Playground(Dashboard):
         return made
 
     def save_html(self, path: PathLike) -> None:
-        """Write the race as one page, which plays with no Python and no network."""
-        setup, plots = self.race_setup, [self.view.map, self.view.curves]
-        if self._shows_stability:
-            plots.append(self.stability.plot)
-        markup = f"<p>{html.escape(self.lesson.text)}</p>{table_of(self.race, setup.shown)}"
-        write_page(path, f"A race on {setup.surface.name}", markup, plots)
+        """Write the race as one page, whose sliders work with no Python and no network."""
+        others = {"contours": [], "3-D": [self.view.map], "stability map": [self.stability.plot]}
+        write_race(path, self.race_setup, self.chosen, self.view, *others[self.view_menu.value])
 
     @property
     def _shows_stability(self) -> bool:
@@ -565,7 +626,7 @@ class Playground(Dashboard):
         self.preset_menu = parts.chooser("Presets", list(presets()), open_preset, tip)
         self.preset_menu.layout.width = "90px"
         self.undo = Undo(lambda state: self.show(*state))
-        tip = "Save a page that plays this race offline"
+        tip = "Save a page with this race and its sliders, which works offline"
         page = self.save_button("HTML", tip, "race.html", self.save_html)
         copy = self.code_button("The calls that draw this")
         ending = parts.actions(self.undo, copy, self.image_button(), page)
@@ -586,6 +647,7 @@ class Playground(Dashboard):
 
     def _make_side(self) -> list[Widget]:
         self.picker = parts.Picker(self.choose, "Show this optimizer's controls")
+        self.picker.add_class("ox-racers")  # whose results have one width, so that no row rewraps
         tip = "Add an optimizer, at a good learning rate"
         self.add_menu = parts.chooser("Add an optimizer", registry.optimizers(), self.add, tip)
         tune = button("Tune", "Give every racer its best learning rate here", self.tune)
@@ -606,6 +668,12 @@ class Playground(Dashboard):
         side += [parts.fold("Schedule", self.schedule_menu, self.schedule_panel)]
         side += [parts.fold("Steps, noise and start", self.conditions_panel)]
         return [*side, parts.fold("Window", self.window_panel)]
+
+    def _send_program(self) -> None:
+        controls = self.panel.controls.items()
+        own = {name: self.view.follow(c) for name, c in controls if c.knob.kind == "float"}
+        noise = self.view.follow(self.conditions_panel.controls["noise"])
+        self.view.send_program(self.race_setup, {self.chosen: own}, noise)
 
     def _show_controls(self) -> None:
         setup, land, race = self.race_setup, self.race_setup.surface, self.race

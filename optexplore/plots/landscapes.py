@@ -295,7 +295,8 @@ def loss_curves(paths: list[Spec], bottom: float | None) -> Drawing:
         for p, y in zip(paths, heights, strict=True)
     ]
     xaxis = axis("step", range=[0, len(steps) - 1], showgrid=False)
-    return lines, layout(xaxis=xaxis, yaxis=yaxis, annotations=[heading(title)])
+    about = {"annotations": [heading(title)], "meta": {"bottom": bottom or 0}}
+    return lines, layout(xaxis=xaxis, yaxis=yaxis, **about)
 
 # %% ../../nbs/plots/landscapes.ipynb #3bf949e5
 def arrows(points: Floats, gradients: Floats, momenta: Floats | None) -> Spec:

@@ -159,11 +159,12 @@ class FormulaParser:
 # %% ../../nbs/problems/surfaces.ipynb #44a63104
 @dataclass(frozen=True)
 class SurfaceFunctions:
-    """Each takes x and y."""
+    """Each takes x and y. A formula also has the JavaScript of its loss and gradient together."""
 
     loss: Callable[[Any, Any], Any]
     gradient: Callable[[Any, Any], Any]
     quick_gradient: Callable[[float, float], Any]
+    javascript: str | None = None
 
 
 @functools.lru_cache(maxsize=128)
@@ -172,7 +173,8 @@ def from_formula(formula: str) -> SurfaceFunctions:
     value, compiled = parser.parse(), functools.partial(tracing.function_of, parser.inputs)
     slopes = tracing.gradient(value, parser.inputs)
     loss, gradient = compiled([value], arrays=True), compiled(slopes, arrays=True)
-    return SurfaceFunctions(loss, gradient, compiled(slopes, arrays=False))
+    script = tracing.javascript(value.tape, "xy", [value, *slopes])
+    return SurfaceFunctions(loss, gradient, compiled(slopes, arrays=False), script)
 
 # %% ../../nbs/problems/surfaces.ipynb #004dd973
 def from_torch(function: Callable[..., Any]) -> SurfaceFunctions:

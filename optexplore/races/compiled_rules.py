@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FAR', 'Traced', 'TracedArrays', 'clipped_together', 'clipped', 'LoopSpec', 'spec_of', 'namespace', 'momentum_of',
-           'loop_for', 'is_elementwise']
+           'loop_for', 'step_for_page', 'is_elementwise']
 
 # %% ../../nbs/races/compiled_rules.ipynb #6fcd474b
 import functools
@@ -20,9 +20,18 @@ from ..optim.arrays import Array, Arrays
 from ..optim.backend import apply_rule
 from ..optim.base import OptimizerConfig
 from ..optim.config import write_knobs
-from ..tracing import Tape, apply, compile_function, write
+from optexplore.tracing import (
+    FOR_ARRAYS,
+    FOR_FLOATS,
+    Tape,
+    apply,
+    compile_function,
+    javascript,
+    write,
+)
 
 FAR = 1e12  # a racer this far out has diverged
+_UNTRACEABLE = TypeError, ValueError, AttributeError, LookupError, ArithmeticError, AssertionError
 
 # %% ../../nbs/races/compiled_rules.ipynb #f45d06db
 def _comparison(function: Any) -> Any:
@@ -138,12 +147,12 @@ def loop_for(spec: LoopSpec, lanes: bool, momentum: bool = False) -> Callable[..
     """
     try:
         tape, first, after, velocity = spec.trace()
-    except (TypeError, ValueError, AttributeError, LookupError):
+    except _UNTRACEABLE:
         return None
     carried = ["w0", "w1", *first]
     if momentum:
         carried, after = [*carried, "m0", "m1"], after + velocity
-    fixed, varying, results = write(tape, after, arrays=lanes)
+    fixed, varying, results = write(tape, after, FOR_ARRAYS if lanes else FOR_FLOATS)
     blanks = [f"h{index}" for index in range(len(spec.given) + len(spec.moving))]
     if lanes:
         check = [f"if not t % 16: kept = kept & (abs(w0) + abs(w1) < {FAR})"]
@@ -161,6 +170,19 @@ def loop_for(spec: LoopSpec, lanes: bool, momentum: bool = False) -> Callable[..
     ]
     return compile_function("\n ".join(lines), arrays=lanes)  # type: ignore[no-any-return]
 
+# %% ../../nbs/races/compiled_rules.ipynb #6e66abb1
+@functools.lru_cache(maxsize=256)
+def step_for_page(spec: LoopSpec) -> dict[str, str] | None:
+    """JavaScript for the state's `first` values, and for a `step` to point, state and momentum."""
+    try:
+        tape, first, after, velocity = spec.trace()
+    except _UNTRACEABLE:
+        return None
+    blanks = [f"h{index}" for index in range(len(spec.given) + len(spec.moving))]
+    inputs = ["t", "g0", "g1", "k0", "k1", "w0", "w1", *first, *blanks]
+    step = javascript(tape, inputs, after + velocity)
+    return {"first": javascript(Tape(), [], first.values()), "step": step}
+
 # %% ../../nbs/races/compiled_rules.ipynb #42bad354
 def is_elementwise(config: OptimizerConfig) -> bool:
     spec, tape, rule = spec_of(config, ()), Tape(), type(config).rule
@@ -168,5 +190,5 @@ def is_elementwise(config: OptimizerConfig) -> bool:
     t, w, g = map(tape.input, "twg")
     try:
         return rule is not None and bool(apply_rule(rule, TracedArrays(), h, t, w, g, {}))
-    except (TypeError, ValueError, AttributeError, LookupError):
+    except _UNTRACEABLE:
         return False

@@ -26,14 +26,14 @@ from ..problems import builtin_surfaces
 from ..problems.builtin_surfaces import SurfaceLike
 from ..problems.surfaces import Point, Surface
 from .compiled_rules import FAR, loop_for, namespace, spec_of
-from .race import by_its_rule, curves_of, start_and_noise, walk
+from .race import blown_up, by_its_rule, curves_of, start_and_noise, walk
 
 MAX_SIDE, BLOCK, MAX_SLOW_STEPS = 513, 64, 20_000_000
 
 # %% ../../nbs/races/stability.ipynb #6dfc6ae3
 @dataclass(frozen=True, eq=False)
 class StabilityMap:
-    """`loss[j, i]` is the final loss at `x[i]` and `y[j]`, and NaN where the racer diverged."""
+    """`loss[j, i]` is the final loss at `x[i]` and `y[j]`, and NaN where the path broke off."""
 
     surface: Surface
     config: OptimizerConfig
@@ -42,10 +42,11 @@ class StabilityMap:
     x: Floats
     y: Floats
     loss: Floats
+    first_loss: float = 1.0
 
     @property
     def diverged(self) -> NDArray[np.bool_]:
-        return np.isnan(self.loss)
+        return np.asarray(np.isnan(self.loss) | blown_up(self.loss, self.first_loss))
 
     @property
     def margin(self) -> Floats | None:
@@ -67,13 +68,14 @@ class StabilityMap:
     def figure(self) -> Drawing:
         axes = (self.x_name, self.x), (self.y_name, self.y)
         bottoms = (self.surface(*point) for point in self.surface.minima)
-        floor = min([np.nanmin(self.loss, initial=np.inf), *bottoms])
+        loss = np.where(self.diverged, np.nan, self.loss)
+        floor = min([np.nanmin(loss, initial=np.inf), *bottoms])
         floor = float(floor) if np.isfinite(floor) else 0.0
         start = float(np.nan_to_num(self.surface(*self.surface.start))) - floor
         highest = floor + max(10 * start, 1e-9)
         finest = 1e-10 * max(start, abs(floor), 1e-9)
-        scale = HeightScale(floor, highest, finest, bool((self.loss > highest).any()))
-        traces = heat(scale, self.loss, *axes, "final loss")
+        scale = HeightScale(floor, highest, finest, bool((loss > highest).any()))
+        traces = heat(scale, loss, *axes, "final loss")
         if self.margin is not None:
             level = {"start": 1, "end": 1, "coloring": "none"}
             line = {"color": "#222222", "width": 2}
@@ -98,7 +100,9 @@ class StabilityMap:
         head = f"Stability map of {type(self.config).__name__} on {self.surface.name}"
         if self.diverged.all():
             return f"{head}: every setting diverges"
-        j, i = np.unravel_index(np.nanargmin(self.loss), self.loss.shape)
+        j, i = np.unravel_index(
+            np.where(self.diverged, np.inf, self.loss).argmin(), self.loss.shape
+        )
         where = f"{self.x_name}={self.x[i]:.3g}, {self.y_name}={self.y[j]:.3g}"
         best = f"{self.loss[j, i]:.3g} at {where}"
         return f"{head}: {self.diverged.mean():.0%} diverge; the lowest loss is {best}"
@@ -190,4 +194,4 @@ def stability_map(
             block = [[land(*walk(land, cell, point, noises)[-1]) for cell in row] for row in cells]
         loss[j : j + tall, i : i + wide] = block
     xs, ys = (np.array([each.get(name) for each in configs]) for name, configs in axes)
-    return StabilityMap(land, config, x_name, y_name, xs, ys, loss)
+    return StabilityMap(land, config, x_name, y_name, xs, ys, loss, float(land(*point)))

@@ -11,7 +11,23 @@ function withBytes(value) {
   return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, withBytes(item)]));
 }
 
-for (const state of withBytes(models)) {
-  const el = document.querySelector("main").appendChild(document.createElement("div"));
-  render({ el, model: { get: (name) => state[name], on() {}, send() {} } });
+// A stand-in for a widget's model.
+function modelOf(state) {
+  const listeners = {};
+  return {
+    get: (name) => state[name],
+    on: (event, listener) => (listeners[event] = listener),
+    set(name, value) {
+      state[name] = value;
+      listeners[`change:${name}`]();
+    },
+    send() {},
+  };
 }
+
+const plots = withBytes(models).map((state) => {
+  const el = document.querySelector("main").appendChild(document.createElement("div"));
+  return { el, model: modelOf(state) };
+});
+plots.forEach(render);
+if (plots[0]?.model.get("frame").results) addRaceControls(...plots);

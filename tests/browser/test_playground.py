@@ -16,6 +16,7 @@ def changes(lab, action, index=0):
     before = str(lab.drawn("paths", index))
     action()
     wait_for(lambda: str(lab.drawn("paths", index)) != before)
+    expect(lab.page.locator("[data-ahead]")).to_have_count(0)
     return lab.drawn("paths", index)
 
 
@@ -37,10 +38,33 @@ def racers(lab):
     assert len(changes(lab, lambda: lab.type("Steps", "200"))[0]["x"]) == 201
 
 
+def ahead_of_the_kernel(lab):
+    """The page draws a move before the kernel can hear of it, and gives way to the answer."""
+    move = """(el, position) => { const plot = document.querySelector('.ox-plot');
+        el.noUiSlider.set(position);
+        return [Array.from(plot.oxFrame.paths[1].x), Boolean(plot.closest('[data-ahead]'))] }"""
+    lab.page.locator(".ox-pick").nth(1).click()
+    expect(lab.control("Momentum value").locator("input")).to_have_value("0.95")
+    slider, board = (
+        lab.control("Momentum").locator(".noUi-target"),
+        lab.page.locator("[data-ahead]"),
+    )
+    early, ahead = slider.evaluate(move, 11)
+    expect(board).to_have_count(0)
+    answer = lab.drawn("paths")[1]["x"]
+    assert ahead and early != answer and early == pytest.approx(answer, abs=1e-6)  # as float32s
+    assert slider.evaluate(move, 0)[1]  # which Nesterov refuses
+    slider.hover()
+    expect(lab.text("needs a momentum above 0")).to_be_visible()
+    expect(board).to_have_count(0)
+    assert lab.drawn("paths")[1]["x"] == answer
+
+
 def pointer(lab):
     lab.plot().scroll_into_view_if_needed()
     lab.drag_pixels(lab.point(-0.5, 2.6), lab.point(-1.5, 0))
     wait_for(lambda: all(abs(path["x"][0] + 1.5) < 0.03 for path in lab.drawn("paths")))
+    expect(lab.page.locator("[data-ahead]")).to_have_count(0)
     path = lab.drawn("paths")[2]
     lab.page.mouse.move(*lab.point(path["x"][3], path["y"][3]))
     expect(lab.plot().locator(".ox-tip")).to_have_text(re.compile(r"step \d+: \(.*\), loss \d"))
@@ -109,6 +133,7 @@ def test_the_playground(tmp_path):
     with notebook(tmp_path, "import optexplore as ox\nox.Playground()") as lab:
         lab.run_cell(0)
         lab.plot(1).wait_for()
+        ahead_of_the_kernel(lab)
         racers(lab), pointer(lab), player(lab), exports(lab, tmp_path), surfaces(lab)
         assert lab.errors == []
 

@@ -48,6 +48,36 @@ def test_schedules_outside_classes_and_limits():
     assert len(playground.racers) == 12 and "12 racers" in playground.problem.note.value
 
 
+def test_a_loss_that_blows_up_is_called_diverged_everywhere_and_a_notice_ends_with_its_race():
+    playground = ox.Playground("ravine", [ox.SGD(lr=0.041), ox.SGD(lr=1)])
+    assert 1e15 < playground.race.losses[0][-1] < 1e20  # 25 * 1.05 ** 800
+    assert all("diverged" in row.children[-1].text for row in playground.picker.children)
+    found = ox.stability_map("ravine", "sgd", ("lr", [0.039, 0.041]), ("momentum", [0]), steps=400)
+    assert found.diverged.tolist() == [[False, True]]
+    assert ox.race("x^2 - 8000x + y^2", ox.SGD(lr=0.1), (0, 0)).diverged_at == [None]  # at -1.6e7
+    playground.tune()
+    assert playground.notice.text.count("diverged → final loss") == 2
+    playground.move_start(1, 1)
+    assert not playground.notice.text
+
+
+def test_the_page_is_given_only_what_it_can_run():
+    def followed(config, surface="ravine"):
+        program = ox.Playground(surface, [config]).view.map.frame["program"]
+        racer = program and program["racers"][0]
+        return racer and {given["name"] for given in racer["inputs"] if "id" in given}
+
+    class Bent(ox.Cosine):
+        def value(self, step, base, clock):
+            return max(1e-4, base / (1 + step))
+
+    assert {"lr", "momentum", "clip_norm"} <= followed(ox.SGD(schedule="cosine"))
+    assert "lr" not in followed(ox.SGD(schedule=Bent()))
+    assert not {"lr", "min_step", "beta1"} & followed(ox.Adafactor())
+    assert followed(ox.SGD(schedule="plateau")) is followed(ox.SGD(cautious=True)) is None
+    assert followed(ox.SGD(), lambda x, y: x * x + y * y) is None
+
+
 def test_a_bad_formula_keeps_the_picture():
     playground = ox.Playground()
     race = playground.race

@@ -39,8 +39,8 @@ def static(name: str) -> str:
 
 def script() -> str:
     """The plot's JavaScript. anywidget takes one module, so the files are joined into one."""
-    names = ["listen", "pictures", *(f"plot/{n}" for n in ("paint", "tags", "player", "pointer"))]
-    return "\n".join(static(f"{name}.js") for name in [*names, "plot/widget"])
+    names = ["listen", "pictures", "plot/paint", "plot/tags", "plot/player", "plot/pointer"]
+    return "\n".join(static(f"{name}.js") for name in [*names, "plot/race", "plot/widget"])
 
 
 class WidgetWithId(anywidget.AnyWidget):
@@ -96,6 +96,7 @@ class Plot(WidgetWithId):
     notice = traitlets.Unicode().tag(sync=True)
     figure: Any = traitlets.Dict().tag(sync=True)
     frame: Any = traitlets.Dict().tag(sync=True)
+    answered: Any = traitlets.Dict().tag(sync=True)
 
     def __init__(
         self,
@@ -128,6 +129,10 @@ class Plot(WidgetWithId):
             frame["layout"] = ticked(self._layout | frame.get("layout", {}), frame["traces"])
         self.frame = encode(frame)
 
+    def answer(self, control: str, value: object) -> None:
+        """Say that a move has been drawn or refused. The count makes a repeated answer news."""
+        self.answered = self.answered | {control: value, "count": self.answered.get("count", 0) + 1}
+
     def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
         self.hears_while_busy = threading.current_thread() is not threading.main_thread()
         if message["event"] == "library":  # the page does not know the widget that carries it
@@ -143,10 +148,12 @@ def write_page(path: PathLike, title: str, markup: str, plots: Sequence[Plot]) -
     data = data.replace("<", "\\u003c")
     page = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{html.escape(title)}</title>',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<link rel='icon' href='data:,'><style>{static('dashboard.css')}</style>",
         f'<body class="ox-page"><h1>{html.escape(title)}</h1>{markup}<main></main>',
         f"<script>{plotly_js().decode()}</script>",
-        f'<script type="module">const models = {data};\n{script()}\n{static("page.js")}</script>',
+        f'<script type="module">const models = {data};',
+        *(script(), static("race_controls.js"), static("page.js"), "</script>"),
     ]
     with atomic_write(path) as file:
         file.write("\n".join(page).encode())

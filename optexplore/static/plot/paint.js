@@ -33,11 +33,37 @@ function dot(pen, point, radius, fill, edge) {
   pen.stroke();
 }
 
+// Stroking is the slowest part of a frame, and goes by the number of corners. So a point is left out
+// if the line stays within a third of a pixel of it (the Douglas-Peucker algorithm).
+function corners(points) {
+  const kept = points.map((_, i) => i === 0 || i === points.length - 1);
+  const spans = points.length ? [[0, points.length - 1]] : [];
+  while (spans.length) {
+    const [first, last] = spans.pop();
+    const [[x, y], [endX, endY]] = [points[first], points[last]];
+    const [dx, dy] = [endX - x, endY - y];
+    let [furthest, most] = [-1, 0.1];
+    for (let i = first + 1; i < last; i++) {
+      const a = points[i][0] - x, b = points[i][1] - y;
+      const along = Math.max(0, Math.min(1, (a * dx + b * dy) / (dx * dx + dy * dy) || 0));
+      const square = (a - along * dx) ** 2 + (b - along * dy) ** 2;
+      if (square > most) (furthest = i), (most = square);
+    }
+    if (furthest < 0) continue;
+    kept[furthest] = true;
+    spans.push([first, furthest], [furthest, last]);
+  }
+  return points.filter((_, i) => kept[i]);
+}
+
 // Over a map, a white halo keeps any colour visible on any ground.
 function paintPath(pen, path, place, count, halo) {
   const line = new Path2D();
-  for (let i = 0; i < count; i++) line.lineTo(...place(path.x[i], path.y[i]));
-  Object.assign(pen, { lineJoin: "round", globalAlpha: path.faint ? 0.45 : 1 });
+  for (let from = 0; from < count; from += 64) {  // in pieces, since a zigzag takes quadratic time
+    const piece = Array.from({ length: Math.min(65, count - from) }, (_, i) => place(path.x[from + i], path.y[from + i]));
+    for (const [left, top] of corners(piece)) line.lineTo(left, top);
+  }
+  Object.assign(pen, { lineJoin: "bevel", globalAlpha: path.faint ? 0.45 : 1 });
   if (halo) {
     Object.assign(pen, { strokeStyle: "rgba(255,255,255,0.85)", lineWidth: path.line.width + 2.5 });
     pen.stroke(line);
@@ -75,13 +101,16 @@ function paint(canvas, graph, frame, step, withArrows) {
   const { xaxis, yaxis, width, height, font } = graph._fullLayout;
   const wanted = Boolean(xaxis && (frame.paths?.length || frame.rings || frame.handles));
   const scale = window.devicePixelRatio || 1;
-  [canvas.width, canvas.height] = wanted ? [width * scale, height * scale] : [0, 0];
+  const pixels = wanted ? [width, height].map((length) => Math.floor(length * scale)) : [0, 0];
+  if (canvas.width !== pixels[0] || canvas.height !== pixels[1]) [canvas.width, canvas.height] = pixels;
   if (!wanted) return [];
   const [pen, place] = [canvas.getContext("2d"), toPixels(graph)];
   const size = [xaxis._length, yaxis._length];
-  pen.scale(scale, scale);
+  pen.setTransform(scale, 0, 0, scale, 0, 0);
+  pen.clearRect(0, 0, width, height);
   pen.translate(xaxis._offset, yaxis._offset);
   pen.save();
+  pen.beginPath();
   pen.rect(-1, -2, size[0] + 2, size[1] + 4);
   pen.clip();
   const shown = (frame.paths ?? []).map((path) => ({ path, count: shownLength(path, step) }));

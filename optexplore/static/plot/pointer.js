@@ -50,11 +50,11 @@ function watchPointer(el, graph, view, send) {
   function clicked(point) {
     const second = single !== null;
     clearTimeout(single);
-    single = second ? null : setTimeout(() => ((single = null), send("click", ...point)), 300);
+    single = second ? null : setTimeout(() => ((single = null), send("click", ...view.moveStart(point))), 300);
   }
 
   function drag(index) {
-    const move = (event) => sendMove([index, ...coordinates(event)]);
+    const move = (event) => sendMove([index, ...view.moveStart(coordinates(event))]);
     window.addEventListener("pointermove", move);
     window.addEventListener("pointerup", () => window.removeEventListener("pointermove", move), {
       once: true,

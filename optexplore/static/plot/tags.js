@@ -2,6 +2,7 @@
 
 const TAG_HEIGHT = 20;
 const short = (number) => (Number.isFinite(number) ? String(Number(number.toPrecision(3))) : "–");
+const lossText = (loss) => (loss && Math.abs(loss) < 1e-3 ? loss.toExponential(1) : String(Number(loss.toPrecision(2))));
 
 // Each path's last point in view, with its name. In a race, that says who leads at the step shown.
 function endsOf(shown, place, inside, step, race) {
@@ -10,10 +11,10 @@ function endsOf(shown, place, inside, step, race) {
     let last = count - 1;
     while (last >= 0 && !inside(place(path.x[last], path.y[last]))) last--;
     if (last < 0) continue;
-    const lost = count < path.x.length && stepOf(path, count) <= step;
+    const lost = (count < path.x.length && stepOf(path, count) <= step) || step >= (path.lost ?? NaN);
     const loss = race && !lost ? path.loss[count - 1] : Infinity;
     const state = lost ? "diverged" : last < count - 1 ? "off the map" : path.remark;
-    const remark = state ?? (race ? (loss && Math.abs(loss) < 1e-3 ? loss.toExponential(1) : String(Number(loss.toPrecision(2)))) : "");
+    const remark = state ?? (race ? lossText(loss) : "");
     const point = place(path.x[last], path.y[last]);
     ends.push({ point, colour: path.line.color, words: path.name, remark, loss });
   }
@@ -30,13 +31,14 @@ const overlap = (a, b) =>
 // The nearest box to a point that is in the plot, and covers the least.
 function freeBox([left, top], width, size, taken, inked) {
   let best = { cost: Infinity };
-  for (let rows = 0; rows < 14; rows++) {
+  for (let rows = 0; rows < Math.min(14, best.cost); rows++) {
     for (const [across, down] of [[1, 1], [1, -1], [-1, 1], [-1, -1]]) {
       const reach = 7 + rows * (TAG_HEIGHT + 2);
       const x = Math.max(2, Math.min(size[0] - width - 2, across > 0 ? left + 8 : left - 8 - width));
       const y = Math.max(2, Math.min(size[1] - TAG_HEIGHT - 2, down > 0 ? top + reach : top - reach - TAG_HEIGHT));
       const box = { x, y, width, height: TAG_HEIGHT };
-      const hidden = inked.filter(([a, b]) => a > x && a < x + width && b > y && b < y + TAG_HEIGHT).length;
+      let hidden = 0;
+      for (const at of inked) hidden += at[0] > x && at[0] < x + width && at[1] > y && at[1] < y + TAG_HEIGHT;
       const cost = rows + Math.min(4, hidden / 2) + taken.reduce((sum, other) => sum + overlap(box, other), 0);
       if (cost < best.cost) best = { ...box, cost };
     }

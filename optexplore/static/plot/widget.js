@@ -80,9 +80,11 @@ function render({ model, el }) {
   const send = (event, ...values) => model.send({ event, values });
   let Plotly, remove;
   const removed = new Promise((resolve) => (remove = resolve));
-  let [figure, frame, clock] = [null, {}, null];
+  let [figure, sent, frame, clock] = [null, {}, {}, null]; // `frame` is `sent`, after the page's own moves
+  let [shownLayout, changes] = [{}, null];
   let [dirty, replot, busy, gone] = [false, true, false, false];
-  const view = { frame: () => frame, step: () => clock?.step ?? Infinity };
+  const race = (el.oxRace = followMoves(model, el, () => sent));
+  const view = { frame: () => frame, step: () => clock?.step ?? Infinity, moveStart: race.moveStart };
   const player = makePlayer(view.frame);
   el.classList.add("ox-plot");
   el.setAttribute("role", "figure");
@@ -93,9 +95,18 @@ function render({ model, el }) {
   const saveImage = async () => download(await el.oxPicture(2));
 
   function repaint() {
+    if (!graph._fullLayout) return;
+    if (changes !== clock?.changes) newFrame();
     player.update();
     el.oxTags = paint(canvas, graph, frame, view.step(), player.asked());
     player.dodge(graph);
+  }
+
+  function newFrame() {
+    changes = clock?.changes;
+    frame = withChanges(sent, changes, shownLayout);
+    el.oxFrame = frame; // what is on screen, for tests and the console
+    el.dataset.seq = Number(el.dataset.seq ?? 0) + 1;
   }
 
   function joinClock(name) {
@@ -114,15 +125,17 @@ function render({ model, el }) {
   }
 
   async function draw() {
-    const before = frame;
-    frame = decode(model.get("frame"));
+    const before = sent;
+    sent = decode(model.get("frame"));
     figure ??= decode(model.get("figure"));
-    joinClock(frame.clock);
-    if (replot || before.traces || frame.traces || !before.player !== !frame.player) {
+    joinClock(sent.clock);
+    const ahead = race.arrived();
+    if (replot || before.traces || sent.traces || !before.player !== !sent.player) {
       replot = false;
-      const layout = { ...structuredClone(figure.layout), ...frame.layout };
-      const size = { width: el.clientWidth, height: el.clientHeight - (frame.player ? 30 : 0) };
-      const data = [...figure.data, ...(frame.traces ?? [])];
+      shownLayout = figure.layout;
+      const layout = { ...structuredClone(figure.layout), ...sent.layout };
+      const size = { width: el.clientWidth, height: el.clientHeight - (sent.player ? 30 : 0) };
+      const data = [...figure.data, ...(sent.traces ?? [])];
       const camera = { name: "Save image", icon: Plotly.Icons.camera, click: saveImage };
       const tools = layout.scene ? ["resetCameraDefault3d"] : ["zoom2d", "pan2d", "resetScale2d"];
       const quiet = { displaylogo: false, showTips: false, doubleClick: "reset" };
@@ -134,9 +147,8 @@ function render({ model, el }) {
         graph.on("plotly_click", ({ points }) => send("pick", points[0].customdata ?? null));
       }
     }
-    repaint();
-    el.oxFrame = frame; // what is on screen, for tests and the console
-    el.dataset.seq = Number(el.dataset.seq ?? 0) + 1;
+    newFrame();
+    for (const each of ahead && clock ? clock.views : [repaint]) each();
     el.dataset.ready = "";
   }
 
@@ -149,6 +161,8 @@ function render({ model, el }) {
     try {
       while (!Plotly && !gone) Plotly = await loadPlotly(model, removed);
       while (dirty && !gone && el.clientWidth > 20 && el.clientHeight > 20) {
+        await pauseInMoves(clock);
+        if (gone) break;
         dirty = false;
         await draw();
         await new Promise(requestAnimationFrame);
@@ -162,6 +176,7 @@ function render({ model, el }) {
     refresh(false);
     frameArrived();
   });
+  model.on("change:answered", () => race.moves.size && refresh(false));
   const showNotice = () => el.setAttribute("data-notice", model.get("notice") ?? "");
   model.on("change:notice", showNotice);
   showNotice();
@@ -186,6 +201,7 @@ function render({ model, el }) {
     remove();
     clearTimeout(greeting);
     player.pause();
+    race.stop();
     joinClock(null);
     size.disconnect();
     theme.disconnect();
