@@ -16,7 +16,7 @@ from browser.lab import browse, serve, wait_for, write_notebook
 
 SHOW = """
 import json, time, optexplore as ox
-from optexplore.worker.training import Session
+from optexplore.worker.session import Session
 live = ox.LiveTraining({task!r}, "adamw", steps=10**6, pace=None, start=False, view="curves")
 run = ox.Run({task!r}, "adamw", **live.options)
 live

@@ -13,7 +13,8 @@ import numpy as np
 from timing import header, report
 
 import optexplore as ox
-from optexplore.worker.training import Session
+from optexplore.worker.session import Session
+from optexplore.worker.training import TaskSession
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from browser.lab import Lab, notebook, wait_for
@@ -71,7 +72,7 @@ with tempfile.TemporaryDirectory() as folder, notebook(Path(folder), SHOW, heigh
     browser.click("Start")
     gaps(browser, "after a spike and a fork")
 
-long = Session(ox.task("digits-mlp"), ox.AdamW(), {"steps": 10**6}, None)
+long = TaskSession(ox.task("digits-mlp"), ox.AdamW(), {"steps": 10**6}, None)
 costs = {}
 for reached in (1000, 10_000, 100_000):  # rougher ground takes more points, up to a fixed limit
     taken, points = map_seconds(long, reached), long.landscape.map.land.evaluated

@@ -7,12 +7,13 @@ from timing import header, in_turns, ratio, report
 
 import optexplore as ox
 from optexplore.dashboards.widgets.plot import encode
-from optexplore.worker.training import Session
+from optexplore.worker.session import Session
+from optexplore.worker.training import TaskSession
 
 
 def session_at(step: int) -> Session:
     options = {"steps": 200_000, "device": "cpu", "eval_every": 25, "snapshot_mb": 4}
-    session = Session(ox.task("digits-mlp"), ox.AdamW(), options, autosave=None)
+    session = TaskSession(ox.task("digits-mlp"), ox.AdamW(), options, autosave=None)
     session.run.advance(step, progress=False)
     return session
 

@@ -7,6 +7,7 @@ from .dashboards.app import app as app
 from .dashboards.arena import Arena as Arena
 from .dashboards.explorer import LandscapeExplorer as LandscapeExplorer
 from .dashboards.live_training import LiveTraining as LiveTraining
+from .dashboards.magic import load_ipython_extension as load_ipython_extension
 from .dashboards.monitor import Monitor as Monitor, watch as watch
 from .dashboards.playground import Playground as Playground
 from .dashboards.schedule_designer import ScheduleDesigner as ScheduleDesigner

@@ -8,7 +8,7 @@ from browser.lab import wait_for
 from torch import nn
 
 import optexplore as ox
-from optexplore.worker.training import Session
+from optexplore.worker.session import Session
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -75,6 +75,12 @@ def settle(live):
     wait_for(lambda: live.report and (live.report.selections, live.report.step) == place)
     live.worker.call(Session.script).result()
     return latest
+
+
+def watched(panel):
+    """Close the panel of `ox.watch`, and give the history that it showed."""
+    panel.close()
+    return ox.load_recording(panel.folders[0]).history
 
 
 def decoded(array):

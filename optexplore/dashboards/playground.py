@@ -684,7 +684,7 @@ class Playground(Dashboard):
         self.accent(lines[self.chosen]["color"])
         self.hide_button.description = "Show" if self.chosen in setup.hidden else "Hide"
         self.panel.show(config)
-        self.panel.show_rate(rate_title(config, Clock(setup.conditions.steps, 1)), None)
+        self.panel.show_rate(rate_title(config, Clock(setup.conditions.steps, 1)))
         self.window_panel.show(SurfaceRanges(x_range=land.x_range, y_range=land.y_range))
         self.schedule_panel.show(config.schedule)
         self.conditions_panel.show(setup.conditions)

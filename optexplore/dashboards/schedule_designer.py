@@ -652,7 +652,7 @@ class ScheduleDesigner(Dashboard):
         for name, control in self.sizing_panel.controls.items():
             parts.reveal(control, design.sizing.get(name) is not None)
         self.plan_panel.show(plan.replace(lr=self.config.lr or plan.lr))
-        self.plan_panel.show_rate(rate_title(self.config, plan.clock), None)
+        self.plan_panel.show_rate(rate_title(self.config, plan.clock))
         parts.reveal(self.plan_panel.controls["lr"], design.uses_lr)
         hint = "Zoom in on the start to compare warm-ups."
         if isinstance(shape, Piecewise):

@@ -60,7 +60,7 @@ class GroupState:
     exempt: bool  # its own weight decay is zero, so a change for all groups passes it by
     written: float | None = None  # the rate that we last put in the group
     folded: float | None = None
-    unfolded: float | None = None  # `folded` before a change that no step has used yet
+    unfolded: float | None = None  # `folded` before a change that the loop may yet overwrite
     outside: bool = False
 
     def notice(self, group: dict[str, Any]) -> None:
@@ -227,8 +227,9 @@ class Steering:
         finally:
             for group, theirs, _ in lent:
                 put_rate(group, theirs)
-        for state in self.group_states:
-            state.unfolded = None
+        if not (self.edits and self.edits[-1]["step"] == self.step):
+            for state in self.group_states:
+                state.unfolded = None
         if not self.held:
             self.seek(self.step + 1, groups)
 

@@ -89,6 +89,9 @@ def ticked(layout: Spec, traces: Sequence[Spec]) -> Spec:
                 digits = (1,) if high - low > 2 and not tall else (1, 3)
                 powers = range(math.floor(low) - 1, math.ceil(high) + 1)
                 ticks = {"tickvals": [float(f"{digit}e{p}") for p in powers for digit in digits]}
+            elif 0.6 < high - low < 1 and not tall:  # plotly's even steps would crowd at the top
+                powers = range(math.floor(low), math.ceil(high) + 1)
+                ticks = {"tickvals": [float(f"{digit}e{p}") for p in powers for digit in (1, 2, 5)]}
             axes[name] = {**axis, **ticks, "tickformat": ",.6~g" if low > -5 and high < 6 else ""}
     return {**layout, **axes}
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SECONDS', 'Item', 'warn', 'Guard', 'SpikeFinder', 'StepNumbers', 'Files', 'Read', 'BackgroundWriter']
 
-# %% ../../nbs/recorder/background.ipynb #ff3d8204
+# %% ../../nbs/recorder/background.ipynb #044b8052
 import contextlib
 import json
 import math
@@ -20,13 +20,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..aliases import Column
+from ..files import atomic_write
 from .calls import BY_HAND, Call, Piece, ancestors, packed, producers
 from .dataflow import FeedbackFinder, ValidationFinder
 from .patches import Lines, no_modes
 from .source_lines import is_users
+from .steering import ScriptSteering
 from ..runs import spikes
 from ..runs.norms import checksum
-from ..store.folder import STEERING, Event, whole_lines
+from ..store.folder import STATUS, STEERING, Event, whole_lines
 from ..store.writer import BranchWriter
 
 SECONDS = 0.5
@@ -103,11 +105,13 @@ Item = StepNumbers | Files | Read | Piece | Event
 
 
 class BackgroundWriter:
-    """Writes items to a branch. With `listens`, it also collects a monitor's `requests`."""
+    """Writes items to a branch. It also brings a script's `steering` its requests."""
 
-    def __init__(self, writer: BranchWriter, guard: Guard, listens: bool = False) -> None:
+    def __init__(
+        self, writer: BranchWriter, guard: Guard, steering: ScriptSteering | None = None
+    ) -> None:
         self.writer, self.guard, self.budget = writer, guard, 0
-        self.requests, self.waiting = deque[Any](), 0  # and the bytes that are not yet written
+        self.steering, self.waiting = steering, 0  # and the bytes that are not yet written
         self._validation, self._feedback = ValidationFinder(), FeedbackFinder()
         self._spikes, self._lines, self._places = SpikeFinder(), Lines(), set[tuple[str, int]]()
         self._repeats: dict[int, int] = {}  # of pieces with the same lines, which are only sampled
@@ -115,7 +119,7 @@ class BackgroundWriter:
         self._items, self._fresh = deque[Item](), list[Item]()
         self._arriving = deque[tuple[list[Any], list[Item]]]()
         asked = writer.folder / STEERING
-        self._heard = (asked.stat().st_size if asked.exists() else 0) if listens else None
+        self._heard, self._status = asked.stat().st_size if asked.exists() else 0, ""
         self._writing, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="optexplore writer", daemon=True)
         self._thread.start()
@@ -145,6 +149,10 @@ class BackgroundWriter:
         self._closed.set()
         self._thread.join()
         self.flush()
+        if self.steering:
+            self.steering.close()
+            with contextlib.suppress(OSError):
+                (self.writer.folder / STATUS).unlink()
         self.writer.lock.close()
 
     def _run(self) -> None:
@@ -152,14 +160,20 @@ class BackgroundWriter:
             self.flush()
             with self.guard:
                 self.writer.beat()
-                self._listen()
+                if self.steering:
+                    self._exchange(self.steering)
 
-    def _listen(self) -> None:
-        if self._heard is not None:
-            for line in whole_lines(self.writer.folder / STEERING, self._heard):
-                self._heard += len(line) + 1
-                with contextlib.suppress(ValueError):  # a monitor died in the middle of a line
-                    self.requests.append(json.loads(line))
+    def _exchange(self, steering: ScriptSteering) -> None:
+        """Write the status, and read new requests."""
+        folder, status = self.writer.folder, steering.status() | {"origin": self.writer.origin}
+        if (text := json.dumps(status, default=repr)) != self._status:
+            with atomic_write(folder / STATUS, tidy=False) as file:
+                file.write((text).encode())
+            self._status = text
+        for line in whole_lines(folder / STEERING, self._heard):
+            self._heard += len(line) + 1
+            with contextlib.suppress(ValueError):  # a dashboard died in the middle of a line
+                steering.hear(json.loads(line))
 
     def _write(self, items: list[Item]) -> None:
         writer, pieces, step = self.writer, list[Piece](), 0

@@ -359,6 +359,7 @@ class CallHooks:
             loss, is_scalar = backpropagated(args, kwargs, scaled, unscaled)
             self.scaled = scaled = None
             self.between_steps()
+            steps.wait_if_paused()
             steps.backward(call if steps.is_tracing else None, loss.detach(), is_scalar)
         try:
             result = func(*args, **kwargs)

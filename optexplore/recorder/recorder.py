@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['T', 'OWN', 'Options', 'place_in_job', 'Recorder', 'record']
 
-# %% ../../nbs/recorder/recorder.ipynb #5cd7580f
+# %% ../../nbs/recorder/recorder.ipynb #970e59fe
 import atexit
 import os
 import shutil
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 from numbers import Real
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -33,6 +34,7 @@ from .batches import Batches, DrawnBatch, Loaders
 from .hooks import CallHooks
 from .patches import Loggers, Places, no_modes
 from .snapshots import optimizer_as_data
+from .steering import ScriptSteering
 from .steps import Steps
 from .tracer import CallTracer
 from .update_hooks import UpdateHooks
@@ -48,6 +50,7 @@ class Options:
     batches: bool = True
     steer: bool = False
     every: int = 50
+    quiet: bool = False  # whether to leave it to a dashboard to say where the recording goes
 
     def __post_init__(self) -> None:
         if self.budget_gb is not None:
@@ -75,6 +78,7 @@ class Recorder:
     """What `ox.record` returns. It is also a context manager."""
 
     steps = 0  # how many it had, once it is closed
+    objects: Mapping[int, Any] = MappingProxyType({})  # a steered script's models and optimizers
     _hooks: CallHooks | None = None
 
     def __init__(
@@ -93,11 +97,11 @@ class Recorder:
                 raise
             self._stop(error)
             return
-        self._out = BackgroundWriter(writer, self._guard, steer)
+        self._out = BackgroundWriter(writer, self._guard, ScriptSteering() if steer else None)
         with self._guard:
             about |= {"rank": rank, "world": world, "steer": steer, "every": int(options.every)}
             writer.event({"kind": "start", "origin": writer.origin, "time": time.time(), **about})
-            self._listen(options, world, model, steer)
+            self._listen(options, world, model)
         if self._hooks is None:
             self._out.close()
 
@@ -155,10 +159,11 @@ class Recorder:
         state = f"at step {hooks.steps.taken:,}" if (hooks := self._active()) else "closed"
         return f"Recorder to {self.folder}: {self._guard.stopped or state}"
 
-    def _listen(self, options: Options, world: int, model: nn.Module | None, steer: bool) -> None:
+    def _listen(self, options: Options, world: int, model: nn.Module | None) -> None:
         budget = None if options.budget_gb is None else int(options.budget_gb * 1e9 / world)
         tracer = CallTracer(budget, shutil.disk_usage(self.folder).free // world)
         steps = Steps(tracer, self._out, int(options.every), world)
+        steps.is_quiet, self.objects = options.quiet, steps.objects
         if not options.batches:
             tracer.copies.keeps = False
             steps.note("It was recorded with batches=False.", warns=False)
@@ -167,7 +172,7 @@ class Recorder:
         hooks.between_steps, places = self._loggers.look, Places(steps.place)
         places.install(hooks.patches)
         Loaders(hooks.listener, places, hooks.draw).install(hooks.patches)
-        UpdateHooks(hooks, steer).install()
+        UpdateHooks(hooks).install()
         hooks.install()
         self._loggers.look()
         unrecorded.pauses.append(hooks.listener.paused)
@@ -262,7 +267,7 @@ def record(
     batches
         False keeps your data and your weights off the disk. There are then curves, and no replay.
     steer
-        Let `ox.Monitor` change this script's hyperparameters, through the folder.
+        Let `ox.Monitor` change this script's hyperparameters and pause it, through the folder.
     every
         Steps between measurements of each layer.
     """

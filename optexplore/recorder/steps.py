@@ -143,7 +143,8 @@ class Segments:
 
     def _begin(self, step: int, cost: float) -> None:
         seconds = time.perf_counter() - self.began
-        wait = max(10, 100 * cost, self.tracer.snapshots.size / 6e6, seconds / 100)
+        least = min(10, max(1, seconds / 10)) if self.out.steering else 10  # for a live landscape
+        wait = max(least, 100 * cost, self.tracer.snapshots.size / 6e6, seconds / 100)
         self._due_at, self._first, self._count = time.monotonic() + wait, step, self.tracer.count
 
     def _send_files(self, segment: int | None) -> None:
@@ -184,12 +185,30 @@ class Steps:
         self._logs: list[Numbers] = []  # which wait for the first step
         self._said: set[Any] = set()
         self._sample: Any = None  # of the weights after the last step
+        self.objects = weakref.WeakValueDictionary[int, Any]()  # that a branch can be loaded into
+        self.is_quiet = False
         self._mark()
 
     @property
     def taken(self) -> int:
         """How many steps have had an update."""
         return self.step + bool(self.stepped)
+
+    def next_of(self, opt: Any) -> int:
+        """The step of an optimizer's coming update, which may join another's."""
+        updater = self._updaters.get(opt)
+        joins = updater is not None and updater.joins and updater not in self.stepped
+        return self.step if joins and self.stepped else self.taken
+
+    def wait_if_paused(self) -> None:
+        """Hold the script for as long as a dashboard asks. That time is not the training's."""
+        if (steering := self.out.steering) and steering.pause_until and not self.in_optimizer:
+            self.out.release(self.tracer.copies.streams, wait=True)
+            self.segments.began += steering.wait(self.taken, self._put_now)
+
+    def _put_now(self, event: dict[str, Any]) -> None:
+        self.out.put(event)
+        self.out.release(self.tracer.copies.streams)
 
     @property
     def in_optimizer(self) -> bool:
@@ -433,7 +452,8 @@ class Steps:
         self.out.put(start | {"switches": switches})
         for numbers in self._logs:
             self.out.put(StepNumbers(step, numbers))
-        if self.is_tracing and self.tracer.copies.keeps and writer.rank.name == "rank-0":
+        is_first = writer.rank.name == "rank-0"
+        if self.is_tracing and self.tracer.copies.keeps and is_first and not self.is_quiet:
             size = f"{self.tracer.snapshots.budget * self.world / 1e9:.3g} GB"
             print(f"Recording to {writer.folder}, which may take up to {size}.", file=sys.stderr)
 
@@ -481,6 +501,9 @@ class Steps:
             wanting = [each for each in [*params, *known.weights()] if each.requires_grad]
             params = [each for each in wanting if each.grad is not None] or wanting
         updater.structure, owners = known.structure, known.owners_of(params)
+        if self.out.steering:
+            held = [*known.models(), *owners.values(), *filter(None, [update.opt])]
+            self.objects.update({known.number_of(each): each for each in held})
         begins = not updater.updates and self.stepped == [updater] and updater is not self.idle
         is_another = begins and owners.keys() - self.model.names.keys()
         if self.model.names and (self.segments.is_fresh or is_another):

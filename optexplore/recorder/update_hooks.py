@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['calls_its_closure_first', 'RunningStep', 'UpdateHooks']
 
-# %% ../../nbs/recorder/update_hooks.ipynb #4eefedf2
+# %% ../../nbs/recorder/update_hooks.ipynb #34ec5ba1
 import math
 import sys
 import threading
@@ -20,7 +20,6 @@ import torch
 from torch import nn
 from torch.optim import optimizer as optimizers
 
-from ..errors import OptexploreError
 from ..optim.unwrapping import innermost, is_ours
 from . import source_lines
 from .calls import Call
@@ -28,6 +27,7 @@ from .hooks import CallHooks
 from .objects import Untraced
 from .patches import no_modes
 from .pickles import Unfollowable
+from .steering import ScriptSteering
 from ..runs.norms import params_of
 
 # %% ../../nbs/recorder/update_hooks.ipynb #1af77794
@@ -56,14 +56,13 @@ class RunningStep:
 
 
 class UpdateHooks:
-    """Notes updates through some `hooks`. With `steers`, it applies what a monitor asks for."""
+    """Notes updates through some `hooks`. It also applies what a dashboard asks for."""
 
-    def __init__(self, hooks: CallHooks, steers: bool = False) -> None:
-        self.hooks, self.steps, self.tracer, self.steers = hooks, hooks.steps, hooks.tracer, steers
+    def __init__(self, hooks: CallHooks) -> None:
+        self.hooks, self.steps, self.tracer = hooks, hooks.steps, hooks.tracer
         self.listener, self.tracing, self.measuring = hooks.listener, hooks.tracing, hooks.measuring
         self._step: RunningStep | None = None
         self._skipped: Any = None  # inside a scaler's step, whether it has left out the optimizer's
-        self._steerings = weakref.WeakKeyDictionary[Any, Any]()
 
     def install(self) -> None:
         wrap, undo, bypass = self.hooks.patches.wrap, self.hooks.patches.undo, self.listener.bypass
@@ -194,12 +193,15 @@ class UpdateHooks:
         self, opt: Any, args: Any, kwargs: Any, undo: ExitStack, measures: bool
     ) -> Call | None:
         """`args` begin with the optimizer, or with the scaler that steps it."""
-        if self.steers:
+        own: list[dict[str, Any]] = []
+        if steering := self.steps.out.steering:
             with self.measuring:
-                self._steer(opt, args[0], undo)
+                own = self._steer(steering, opt, args[0], undo)
         call, _ = self.hooks.begin("method", args, kwargs, role="update", opaque=True)
         with no_modes(), self.measuring:
             self.steps.begin_update(opt, call)
+            if call is not None and any(own):
+                call.about["unsteered"] = own
             if measures:
                 self.steps.measure()
         return call
@@ -278,32 +280,25 @@ class UpdateHooks:
                 self.steps.stop_tracing(Unfollowable("an optimizer's step was cut short"))
                 self.steps.end_update(skipped=True)
 
-    def _steer(self, opt: Any, scaler: Any, undo: ExitStack) -> None:
-        """Apply what a monitor has asked for, to the first optimizer. `scaler` may be `opt`."""
-        from optexplore.optim.outside import init_new_groups, steering_for
-
-        out, step = self.steps.out, self.steps.taken
+    def _steer(
+        self, steering: ScriptSteering, opt: Any, scaler: Any, undo: ExitStack
+    ) -> list[dict[str, Any]]:
+        """Apply what a dashboard has asked for, giving what it replaces. `scaler` may be `opt`."""
+        steps = self.steps
         with no_modes():
-            if not self._steerings:
-                with torch.random.fork_rng(devices=[]):  # a config tries its class out
-                    self._steerings[opt] = steering_for(opt)
-            if (steering := self._steerings.get(opt)) is None:
-                return
-            init_new_groups(steering, opt.param_groups)
-            while out.requests:
-                try:
-                    steering.change(opt.param_groups, None, changes := out.requests.popleft())
-                    out.put({"kind": "edit", "step": step, "changes": changes})
-                except (OptexploreError, TypeError) as error:
-                    out.put({"kind": "refusal", "step": step, "text": str(error)})
-            if is_ours(opt):  # which clips for itself
-                return
-            undo.enter_context(steering.stepping(opt.param_groups))
-        config = steering.current
-        limits = {"clip_grad_value_": config.clip_value, "clip_grad_norm_": config.clip_norm}
+            steered = steering.of(opt)
+            steps.wait_if_paused()
+            steered.own_limits = {f"clip_{k}": steps.clipped.get(k) for k in ("norm", "value")}
+            steering.answer_requests(steps.next_of(opt), steps.out.put)
+            own = steered.unsteered(opt) if steered.changes else []
+            undo.enter_context(steered.stepping(opt))
+        limits = {f"clip_grad_{k}_": steered.limits[f"clip_{k}"] for k in ("value", "norm")}
         if scaler is not opt and any(limits.values()):
             with suppress(RuntimeError):  # the script has done it
                 self._scaler_method(partial(scaler.unscale_, opt), scaler, "unscale_", [opt], {})
         for name, limit in limits.items():
             if limit:
                 self._clip(name, getattr(nn.utils, name), params_of(opt), limit)
+                if steps.is_tracing and self.tracer.calls:
+                    self.tracer.calls[-1].about = {"steers": self.tracer.known.number_of(opt)}
+        return own

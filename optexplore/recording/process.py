@@ -65,6 +65,7 @@ class Changes:
     clears: bool = False  # the gradients after each update
     enrolled: list[str] = field(default_factory=list)  # weights that join the first optimizer
     keeps_state_at: int | None = None  # where the script lost its optimizer's
+    steered_until: int | None = None  # after which it ignores the steering of the script
     is_made: bool = False  # whether there is any
 
     def groups(self, recorded: list[dict[str, Any]], bases: list[float]) -> list[dict[str, Any]]:
@@ -186,6 +187,7 @@ class Process:
 
     def steer(self, about: dict[str, Any], is_next: bool = False) -> RecordedOptimizer:
         """The steering of one of the script's optimizers, given its recorded hyperparameters."""
+        about = self.as_wanted(about)
         number, groups, suffix = about["optimizer"], about["groups"], about["suffix"]
         backend, steered = self.interpreter.known[number], self.steered.get(number)
         if not suffix:
@@ -203,6 +205,11 @@ class Process:
             steered = self._wrap(number, backend, groups, *configs[key])
         steered.follow(self.changes.groups(groups, steered.bases))
         return steered
+
+    def as_wanted(self, about: dict[str, Any]) -> dict[str, Any]:
+        """An update's recorded settings, less any steering that this fork does without."""
+        until = self.changes.steered_until
+        return about if until is None else self.script.unsteered(about, until)
 
     def _steer_by_hand(self, step: int) -> None:
         pieces = self.script.pieces(step, self.rank)
@@ -458,6 +465,8 @@ class ProcessStep:
 
     def _clip(self, call: Call, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name, limits = "clip_norm" if "norm" in call.function else "clip_value", self._new_limits()
+        if call.about and (until := self.changes.steered_until) is not None:
+            limits.setdefault(name, self.process.script.steered_limit(call, until))
         given = [args[0], limits[name] or math.inf] if name in limits else args
         result, self._clipped[name] = self.interpreter.make(call, given, kwargs), True
         if name == "clip_norm" and float(kwargs.get("norm_type", 2)) == 2:
@@ -501,7 +510,7 @@ class ProcessStep:
     ) -> Any:
         number, suffix = call.about["optimizer"], call.about["suffix"]
         steered = self.process.steer(call.about)
-        opt = self._prepared(steered, call.about)
+        opt = self._prepared(steered, self.process.as_wanted(call.about))
         is_scripts, layers = opt is steered.backend, list[norms.Update | None]()
         scaler = args[0] if isinstance(args[0], torch.amp.GradScaler) else None
         self.numbers[f"lr{suffix}"] = next(iter((steered if is_scripts else opt).rates), math.nan)

@@ -244,6 +244,9 @@ class Replayer(Trainer):
         if "restart" in changes:
             self.changes.keeps_state_at = None if changes["restart"] else step
             return
+        if "steering" in changes:
+            self.changes.steered_until, self.changes.is_made = step, True
+            return
         if "train" in changes:
             return self._go_on_with(changes["train"])
         overrides = self.overrides.after(changes)
@@ -261,6 +264,9 @@ class Replayer(Trainer):
             self.changes.schedule = overrides.schedule
             self.changes.optimizer = config if self.changes.optimizer else None
             self._reschedule(step)
+
+    def is_steered_after(self, step: int) -> bool:
+        return self.changes.steered_until is None and step < self.script.last_steered
 
     def change_precision(self) -> None:
         for process in self.processes:

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['place_of', 'frozen_sentence', 'Stage', 'Script']
 
-# %% ../../nbs/recording/script.ipynb #988ccb6c
+# %% ../../nbs/recording/script.ipynb #d2dae1c4
+import math
 from bisect import bisect_right
 from collections.abc import Mapping
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,6 +59,8 @@ class Script:
         rates = {name: values for name, (_, values) in curves.items() if str(name).startswith("lr")}
         self.peaks = {name: float(np.nanmax(values, initial=0)) for name, values in rates.items()}
         self.frozen = self._events("frozen", 0)
+        self.last_steered = max((event["step"] for event in self._events("edit", 0)), default=-1)
+        self._steering: dict[int, list[Call]] = {}
         self._stages = [self._stages_of(rank) for rank in range(index.world)]
         self.configs: dict[Any, tuple[OptimizerConfig, list[float]]] = {}  # with the groups' rates
         self.frozen_at_the_end: set[str] | None = None  # the weights that do not train, for probes
@@ -71,6 +75,36 @@ class Script:
 
     def calls(self, step: int, rank: int = 0) -> list[Call]:
         return self.index.calls(step, rank, to_run=True)
+
+    def unsteered(self, about: dict[str, Any], until: int) -> dict[str, Any]:
+        """What an update would have used, had the script not been steered after some step."""
+        then = next(
+            (c.about for c in self._steered(until) if c.about.get("suffix") == about["suffix"]), {}
+        )
+        earlier = zip(then.get("groups", ()), then.get("unsteered", ()), strict=False)
+        groups, limits = [], about.get("limits")
+        for group, own in zip_longest(about["groups"], about.get("unsteered", ()), fillvalue={}):
+            steered, own_then = next(earlier, ({}, {}))
+            groups.append(group | {k: v for k, v in own.items() if k in group})
+            for name in own_then.keys() & own.keys() & group.keys():
+                scale = own["lr"] / own_then["lr"] if name == "lr" and own_then["lr"] else None
+                groups[-1][name] = steered[name] if scale is None else steered[name] * scale
+        if limits and about.get("unsteered"):
+            limits = then.get("limits", limits)
+        return about | {"groups": groups, "limits": limits}
+
+    def steered_limit(self, clip: Call, until: int) -> float:
+        """The same for the limit of some clipping that a dashboard asked for."""
+        same = (
+            c for c in self._steered(until) if (c.function, c.about) == (clip.function, clip.about)
+        )
+        return next((float(call.args[1]) for call in same), math.inf)
+
+    def _steered(self, step: int) -> list[Call]:
+        if step not in self._steering:
+            calls = self.calls(step)
+            self._steering[step] = [c for c in calls if c.role in ("update", "clip") and c.about]
+        return self._steering[step]
 
     def stage_at(self, step: int, rank: int = 0) -> Stage:
         stages = self._stages[rank]

@@ -389,6 +389,8 @@ class Run:
         own = child.edits[: child.applied] + child.restarts_to_come()
         if not later_edits and child.edits != own:
             child.edits, child.expected = own, ()
+        if not later_edits and child.trainer.is_steered_after(step):
+            child.edit(Edit(step, overrides=edits.UNSTEERED))
         if config is not None:
             warn_if_unrepeatable(config)
             child.edit(Edit(step, optimizer=config))

@@ -34,7 +34,7 @@ from ..problems.models import learnable
 from ..problems.task import Task
 from . import sameness
 from .devices import Environment, pick_device
-from .edits import NO_RESTART, RESTART, Edit, checked
+from .edits import NO_RESTART, RESTART, UNSTEERED, Edit, checked
 from .history import History
 from .model_state import copy_out, tensors_of
 from .timeline import Provenance, ReplayTask, Timeline, begin
@@ -236,7 +236,7 @@ class Loader:
             config, overrides = None, each.overrides
             if each.optimizer:
                 config = config_from(each.optimizer, [*self.optimizers, *known], self.path)
-            if overrides not in (RESTART, NO_RESTART):
+            if overrides not in (RESTART, NO_RESTART, UNSTEERED):
                 with self.saved.blamed():
                     overrides = checked(overrides, each.step)
             edits.append(Edit(each.step, each.changes, each.group, config, overrides))

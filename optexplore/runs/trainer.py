@@ -297,6 +297,10 @@ class Trainer:
                 group.pop("initial_lr", None)
         self.resume(config, step, state)
 
+    def is_steered_after(self, step: int) -> bool:
+        """Whether later steps hold changes that a dashboard made to a recorded script."""
+        return False
+
     def rescheduled(self, overrides: Overrides) -> OptimizerConfig:
         """The optimizer's config with the overrides' schedule, if it can follow that."""
         config = self.opt.config.replace(schedule=overrides.schedule)

@@ -27,6 +27,20 @@ function passArrows(event) {
   event.target.dispatchEvent(new KeyboardEvent("keydown", { key: event.key.replace("Arrow", "") }));
 }
 
+// A schedule moves the number in a box several times a second, which would wipe out what the user is
+// typing. So from a box's focus or first key until Enter, the kernel's values wait.
+function guardTyping({ type, target: box }) {
+  if (!box.matches?.(".ox-number input")) return;
+  const native = Object.getOwnPropertyDescriptor(HTMLInputElement.prototype, "value");
+  if (type === "focusin" || type === "input") {
+    const [get, set] = [() => native.get.call(box), (value) => (box.oxWaiting = value)];
+    Object.defineProperty(box, "value", { configurable: true, get, set });
+  } else if (delete box.value) {
+    if (type === "focusout" && box.oxWaiting !== undefined) box.value = box.oxWaiting;
+    delete box.oxWaiting;
+  }
+}
+
 // Returns a function that stops it.
 function keepAccessible(el) {
   let [root, due] = [null, null];
@@ -39,6 +53,7 @@ function keepAccessible(el) {
       root = el.closest(".ox-dashboard");
       if (!root) return void (due = setTimeout(look, 500)); // not on the page yet
       root.dataset.lmSuppressShortcuts = "true"; // so that keys work a control, not the cell
+      for (const type of ["focusin", "input", "change", "focusout"]) root.addEventListener(type, guardTyping, true);
       watcher.observe(root, { childList: true, subtree: true });
     }
     mend(root);
@@ -84,10 +99,14 @@ function render({ model, el }) {
     if (message === "scroll") scrollToInner(root());
     else if (plotsIn(root()).length) download(await sheetOf(root(), 2));
   });
+  const pong = () => model.send("pong");
+  model.on("change:ping", pong);
+  pong(); // a ping may have come before this page did
   keepListening(model);
   const stop = keepAccessible(el);
   return () => {
     clearInterval(timer);
+    model.off("change:ping", pong);
     kernel?.statusChanged.disconnect(look);
     stop();
   };

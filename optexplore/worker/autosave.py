@@ -35,7 +35,7 @@ from optexplore.runs.saving import (
 from ..runs.timeline import Timeline
 from ..store import folder as layout
 from ..store.runs import Log, SavedRun, fingerprints, log_file
-from .branches import LiveBranch
+from .branches import RunBranch
 
 KEPT = 5  # of a task's latest folders, and as many of its longest
 FROZEN_BYTES = 64 << 20
@@ -86,12 +86,13 @@ class Autosave:
         """The folder that this dashboard last wrote, from whichever of its workers."""
         return next(filter(self.owns, reversed(_folders_in(self.task_folder))), None)
 
-    def note(self, branches: list[LiveBranch], active: int) -> None:
+    def note(self, branches: list[RunBranch], active: int) -> None:
         """Write the logs that have changed."""
         for index, branch in enumerate(branches):
             if self._noted.get(index) != _progress(run := branch.run):
                 log = log_of(run.timeline, run.environment, self._valid)
-                log.fork = None if branch.parent is None else (branch.parent, branch.origin)
+                parents = (at for at, each in enumerate(branches) if each is branch.parent)
+                log.fork = next(((at, branch.origin) for at in parents), None)
                 _write(self._path(index), [log_file(log, self._columns(index, run), strict=False)])
                 self._noted[index] = _progress(run)
         _write(self.folder, [(layout.HEADER, layout.header_bytes(active=active))])
@@ -141,12 +142,12 @@ def restore(
     configs: list[OptimizerConfig],
     device: Device,
     origin: Run | None = None,
-) -> tuple[list[LiveBranch], int, list[str]]:
+) -> tuple[list[RunBranch], int, list[str]]:
     """A folder's branches on the task of `like`, the active one's index, and any doubts.
 
     `origin` is the run that the dashboard began with, if it did not make its own.
     """
-    branches, doubts = list[LiveBranch](), []
+    branches, doubts = list[RunBranch](), []
     with opened(folder) as (runs, active):
         if reason := objection(runs[0], like.timeline.trainer):
             raise OptexploreError(
@@ -161,16 +162,17 @@ def restore(
                     raise
                 doubts.append(f"{error} Its branch was replayed.")
             environment = saved.log.environment if timeline else None
-            parent, forked_at = saved.log.fork or (None, 0)
-            if timeline is None and parent is not None and parent < len(branches):
-                timeline = _forked_from(branches[parent].run, saved.log)
+            index, forked_at = saved.log.fork or (len(branches), 0)
+            parent = branches[index] if index < len(branches) else None
+            if timeline is None and parent:
+                timeline = _forked_from(parent.run, saved.log)
             if timeline is None and origin is not None:
                 timeline = _forked_from(origin, saved.log)
             timeline = timeline or loader.beginning()
             if doubt := loader.catch_up(timeline):
                 doubts.append(f"Branch {number} {doubt}")
             run = run_around(timeline, environment or environment_of(timeline.trainer))
-            branches.append(LiveBranch(run, parent, min(forked_at, run.step)))
+            branches.append(RunBranch(run, parent, min(forked_at, run.step)))
     return branches, active, doubts
 
 # %% ../../nbs/worker/autosave.ipynb #40f0799c

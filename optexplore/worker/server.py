@@ -127,8 +127,9 @@ class Host:
         """Seconds until there is training to do, or None if there is none."""
         return None
 
-    def work(self, interrupted: Callable[[], bool]) -> None:
-        """Train until `interrupted()`."""
+    def work(self, interrupted: Callable[[], bool]) -> bool:
+        """Train until `interrupted()`, and say whether there is anything new to report."""
+        return False
 
 # %% ../../nbs/worker/server.ipynb #23e43ee6
 Message = tuple[int, bytes]
@@ -155,6 +156,7 @@ class Server:
         self.inbox, self.sink = inbox, sink
         self.host: Host | None = None
         self.report_due = self.reported = 0.0
+        self.has_news = False
         self.warnings, self.heard = list[str](), set[str]()
 
     def serve(self) -> None:
@@ -179,9 +181,13 @@ class Server:
                 self.report_due = min(self.report_due, time.monotonic() + 0.7)  # show its effect
         except queue.Empty:
             assert host is not None
+            was_running = host.running
             with self.answering(0):
-                host.work(lambda: not self.inbox.empty() or time.monotonic() > self.report_due)
-            if not host.running or time.monotonic() > self.report_due:
+                self.has_news |= host.work(
+                    lambda: not self.inbox.empty() or time.monotonic() > self.report_due
+                )
+            has_stopped = was_running and not host.running
+            if has_stopped or (self.has_news and time.monotonic() > self.report_due):
                 self.report()
 
     def run_job(self, host: Host, job: Iterator[object]) -> None:
@@ -226,7 +232,7 @@ class Server:
 
     def report(self) -> None:
         if self.host is not None:
-            started = time.monotonic()
+            started, self.has_news = time.monotonic(), False
             with self.answering(0):
                 write(self.sink, 0, dumps((True, self.host.report())))
             now = self.reported = time.monotonic()

@@ -8,17 +8,17 @@ import pandas as pd
 import pytest
 import torch
 from browser.lab import wait_for
-from helpers import decoded, one_weight, refuses, settle
+from helpers import decoded, one_weight, refuses, settle, watched
 from tasks import X, Y
 from torch import nn
 
 import optexplore as ox
 from optexplore.dashboards.widgets.parts import descendants
-from optexplore.worker.training import Session
+from optexplore.worker.training import TaskSession
 
 
 def session_of(task, config, **options):
-    return Session(ox.task(task), config, {"device": "cpu", **options}, None)
+    return TaskSession(ox.task(task), config, {"device": "cpu", **options}, None)
 
 
 def press(board, label):
@@ -38,7 +38,8 @@ def test_a_suggested_rate_is_the_rate_that_trains_and_goes_with_its_optimizer():
     session.find_rate(None)
     session.look(None, 1, "sharpness")  # leaving its view does not lose it
     report = measured(session)
-    assert report.rate_title == "Peak learning rate" and report.rate < report.settings.lr / 2
+    assert report.settings.title == "Peak learning rate"
+    assert report.settings.rate < report.settings.config.lr / 2
     session.set({"lr": report.suggested_setting})
     session.single_step()
     assert session.run.history.lr.iloc[-1] == pytest.approx(report.suggestion, rel=0.01)
@@ -100,16 +101,15 @@ def test_the_watch_panel_follows_the_optimizer_and_tells_of_a_nan():
     panel = ox.watch(opt)
     opt.backward_step(weight.sum())
     opt.set(lr=0.4)
-    rate = panel.panel.controls["lr"]
-    wait_for(lambda: rate.box.value == "0.4" and rate.remark.text.startswith("now 0.3,"))
-    assert rate.input.description == "Peak learning rate"
     panel.set(clip_norm=0.5)
     opt.backward_step(weight.sum())
     assert weight.item() == pytest.approx(-1 - 0.3 * 0.5)
+    wait_for(lambda: panel.panel.controls["lr"].box.value == "0.3")
+    assert panel.panel.controls["clip_norm"].box.value == "0.5"
     opt.backward_step(weight.sum() * torch.nan)
     wait_for(lambda: "The loss was nan at step 2" in panel.problem.text)
     exec(panel.code(), scope := {})
-    assert scope["changes"] == {1: {"lr": 0.4, "clip_norm": 0.5}}
+    assert scope["run"].history.lr[1] == pytest.approx(0.3)
     panel.close()
 
 
@@ -133,10 +133,9 @@ def test_watching_lightnings_wrapper(ours):
 
     trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", barebones=True)
     trainer.fit(module := Module(), torch.utils.data.DataLoader(range(4)))
-    columns, _ = module.panel.meter.read()
-    assert columns["lr"][1].tolist() == [1, 1, 0.5, 0.5]
-    assert columns["loss"][1].tolist() == [0, -1, -2, -2.5]
-    module.panel.close()
+    history = watched(module.panel)
+    assert history.lr.tolist() == [1, 0.5, 0.5, 0.5]
+    assert history.loss.tolist() == [0, -1, -1.5, -2]
 
 
 @pytest.mark.slow

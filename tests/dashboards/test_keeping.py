@@ -13,7 +13,7 @@ from torch import nn
 
 import optexplore as ox
 from optexplore.worker import autosave
-from optexplore.worker.training import Session
+from optexplore.worker.training import TaskSession
 
 
 def state_of(live):
@@ -69,7 +69,7 @@ def own_task(width=2, data=X):
 
 
 def leave(root, task, steps):
-    session = Session(
+    session = TaskSession(
         task, ox.Adam(), {"steps": steps, "device": "cpu"}, autosave.Autosave(task, root)
     )
     session.play(True)
@@ -95,7 +95,7 @@ def test_earlier_runs_are_all_offered_or_accounted_for(dashboard, tmp_path):
 
 
 def resumed(folder, task):
-    session = Session(task, ox.Adam(), {"device": "cpu"}, None)
+    session = TaskSession(task, ox.Adam(), {"device": "cpu"}, None)
     return session, session.resume(folder, [])[0]
 
 
@@ -120,7 +120,7 @@ def test_a_replay_that_differs_says_so_and_damaged_weights_are_replayed(tmp_path
 def test_any_series_of_commands_comes_back_whenever_the_weights_were_saved(tmp_path, seed):
     task, draw = own_task(), random.Random(seed)
     keeper = autosave.Autosave(task, tmp_path, seconds=999)
-    session = Session(task, ox.SGD(lr=0.1), {"steps": 60, "device": "cpu"}, keeper)
+    session = TaskSession(task, ox.SGD(lr=0.1), {"steps": 60, "device": "cpu"}, keeper)
     commands = [
         *[lambda: session.run.advance(draw.randint(1, 6))] * 3,
         lambda: session.set({"lr": draw.choice([0.01, 0.2, 1e30])}),
@@ -131,7 +131,7 @@ def test_any_series_of_commands_comes_back_whenever_the_weights_were_saved(tmp_p
     ]
     for _ in range(25):
         draw.choice(commands)()
-        session.keep(weights=False)
+        session.autosave_now(weights=False)
     again, said = resumed(keeper.folder, task)
     assert again.active == session.active and "Branch" not in said and "damaged" not in said
     for ours, theirs in zip(again.branches, session.branches, strict=True):
@@ -162,12 +162,12 @@ def test_an_emptied_log_is_named_and_no_other_branch_takes_its_place(tmp_path):
 def test_a_step_that_is_reached_again_by_other_edits_is_not_the_saved_one(tmp_path, saves_again):
     task = own_task()
     keeper = autosave.Autosave(task, tmp_path)
-    session = Session(task, ox.SGD(lr=0.1), {"device": "cpu"}, keeper)
+    session = TaskSession(task, ox.SGD(lr=0.1), {"device": "cpu"}, keeper)
     session.run.advance(5).set(lr=1e38).advance(1).set(lr=0.01)
-    session.keep()
+    session.autosave_now()
     assert session.run.advance(1).diverged_at == 6
     session.run.set(lr=0.001).advance(1)
-    session.keep(weights=saves_again)
+    session.autosave_now(weights=saves_again)
     again = resumed(keeper.folder, task)[0].run
     assert again.step == 6 and torch.equal(weights(again.model), weights(session.run.model))
 
@@ -180,18 +180,20 @@ def test_a_stream_that_diverged_comes_back_at_its_saved_weights(tmp_path):
 
     task = ox.Task(lambda: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), Stream())
     keeper = autosave.Autosave(task, tmp_path)
-    session = Session(task, ox.SGD(lr=0.1), {"device": "cpu", "snapshot_mb": 0}, keeper)
+    session = TaskSession(task, ox.SGD(lr=0.1), {"device": "cpu", "snapshot_mb": 0}, keeper)
     saved = weights(session.run.advance(10).model)
-    session.keep()
+    session.autosave_now()
     assert session.run.set(lr=1e38).advance(5).step < 10
-    session.keep(weights=False)
+    session.autosave_now(weights=False)
     again = resumed(keeper.folder, task)[0].run
     assert again.step == 10 and torch.equal(weights(again.model), saved)
 
 
 def test_a_diverged_branch_comes_back_diverged(tmp_path):
     task = ox.task("spirals")
-    session = Session(task, ox.SGD(lr=1e4), {}, autosave.Autosave(task, tmp_path, weights=False))
+    session = TaskSession(
+        task, ox.SGD(lr=1e4), {}, autosave.Autosave(task, tmp_path, weights=False)
+    )
     session.play(True)
     session.work(bool)
     assert resumed(session.autosave.folder, task)[0].run.diverged_at == session.run.diverged_at > 0

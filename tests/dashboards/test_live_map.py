@@ -6,12 +6,14 @@ import pytest
 import optexplore as ox
 from optexplore.analysis import planes
 from optexplore.runs.timeline import Timeline
-from optexplore.worker.training import Session
+from optexplore.worker.training import TaskSession
 
 
 @pytest.fixture
 def session():
-    made = Session(ox.task("digits-mlp"), ox.AdamW(lr=3e-3), {"steps": 5000, "device": "cpu"}, None)
+    made = TaskSession(
+        ox.task("digits-mlp"), ox.AdamW(lr=3e-3), {"steps": 5000, "device": "cpu"}, None
+    )
     made.look(None, 15, "auto")
     return made
 
@@ -84,6 +86,6 @@ def test_a_diverged_branch_is_mapped_up_to_its_spike(session):
 
 
 def test_a_slow_model_opens_on_its_curves():
-    session = Session(ox.task("text-transformer"), ox.AdamW(), {"device": "cpu"}, None)
+    session = TaskSession(ox.task("text-transformer"), ox.AdamW(), {"device": "cpu"}, None)
     session.look(None, 15, "auto")
     assert session.report().side is None and not session.trail_room

@@ -8,7 +8,7 @@ from tasks import awkward_task
 
 import optexplore as ox
 from optexplore.worker.panels import PANELS, Panel, Picture
-from optexplore.worker.training import Session
+from optexplore.worker.training import TaskSession
 
 
 @pytest.mark.slow
@@ -56,7 +56,7 @@ def test_a_new_panel_is_one_class_and_one_row(monkeypatch):
     monkeypatch.setitem(PANELS, "slow", Slow)
     monkeypatch.setattr(ox.LiveTraining, "restart", lambda *_, **__: None)  # the session is here
     live = ox.LiveTraining("spirals", view="slow", start=False, autosave=False)
-    session = Session(live.task, ox.Adam(), {}, None)
+    session = TaskSession(live.task, ox.Adam(), {}, None)
     session.look(None, 15, live.view.tabs.value)
     for caption in ("slow at 1", "ZeroDivisionError", "slow at 3"):
         session.single_step()

@@ -9,13 +9,13 @@ import psutil
 import pytest
 import torch
 from browser.lab import wait_for
-from helpers import one_weight, rates_used, refuses, settle, weights
+from helpers import one_weight, rates_used, refuses, settle, watched, weights
 from tasks import X, Y
 from torch import nn
 
 import optexplore as ox
 from optexplore.dashboards.widgets.parts import quietly
-from optexplore.worker.training import Session
+from optexplore.worker.session import Session
 
 
 @pytest.mark.slow
@@ -113,10 +113,8 @@ def test_watching_a_plain_torch_optimizer_beside_its_scheduler():
     def between(step):
         scheduler.step()
         if step == 0:
-            panel.panel.controls["lr"].box.value = "4"
+            panel.set(lr=2)
 
     assert rates_used(opt, weight, 3, between) == [1, 2, 1]
-    panel.draw()
-    assert list(panel.recorded.columns["loss"].values) == [0, -1, -3]
-    panel.close()
+    assert watched(panel).loss.tolist() == [0, -1, -3]
     assert rates_used(opt, weight, 1) == [0.125]

@@ -20,7 +20,8 @@ from torch.nn import functional as F
 
 import optexplore as ox
 from optexplore.worker.handle import Worker
-from optexplore.worker.training import Session
+from optexplore.worker.session import Session
+from optexplore.worker.training import TaskSession
 
 pytestmark = pytest.mark.gpu
 pretend = sys.modules.get("devices.pretend_card")
@@ -250,7 +251,7 @@ def test_the_live_worker_trains_on_the_card():
     reports, troubles, options = queue.Queue(), [], {"steps": 50, "device": REAL}
     worker = Worker(reports.put, troubles.append, troubles.append)
     try:
-        worker.open(partial(Session, ox.task("spirals"), ox.Adam(), options, None)).result()
+        worker.open(partial(TaskSession, ox.task("spirals"), ox.Adam(), options, None)).result()
         worker.call(Session.play, True).result()
         while (report := reports.get(timeout=60)).status != "finished":
             assert not troubles

@@ -19,7 +19,7 @@ from optexplore.diagnosis.causes.data import bad_data, screen
 from optexplore.diagnosis.toy_task import digits, small_model
 from optexplore.progress import Cancelled, listening
 from optexplore.runs.spikes import spikes
-from optexplore.worker.training import Session
+from optexplore.worker.training import TaskSession
 
 
 def spoilt(x, y):
@@ -138,7 +138,7 @@ def test_signs_do_not_depend_on_units(unit, place, seed):
 
 
 def test_a_session_takes_the_cure_as_a_branch_and_can_cancel():
-    session = Session(digits(spoil=spoilt), ox.SGD(lr=0.1, momentum=0.9), {"steps": 80}, None)
+    session = TaskSession(digits(spoil=spoilt), ox.SGD(lr=0.1, momentum=0.9), {"steps": 80}, None)
     session.look(None, 15, "examples")
     session.advance(None, bool)
     session.diagnose()

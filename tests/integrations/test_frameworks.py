@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from fastai import basics as fastai_basics
-from helpers import BUILT_IN, refuses, small_model, weights
+from helpers import BUILT_IN, refuses, small_model, watched, weights
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -120,13 +120,13 @@ def test_lightning_equals_a_plain_loop_across_a_checkpoint(tmp_path):
         "accelerator": "cpu",
     }
     first = lightning.Trainer(max_epochs=1, **quiet)
-    first.fit(Module(), loader)
+    first.fit(half := Module(), loader)
+    half.panel.close()
     first.save_checkpoint(tmp_path / "half.ckpt")
     module = Module()
     lightning.Trainer(max_epochs=2, **quiet).fit(module, loader, ckpt_path=tmp_path / "half.ckpt")
     assert torch.equal(weights(module.net), weights(model))
-    module.panel.draw()
-    assert list(module.panel.recorded.columns["loss"].values) == losses[4:]
+    assert watched(module.panel).loss.tolist() == losses[4:]
 
 
 def tiny_gpt():
@@ -169,13 +169,12 @@ def test_trainer_with_our_schedule_resumes_and_is_watched(tmp_path):
 
     def make(model):
         opt = CONFIG.build(model, 6)
-        panels.append(ox.watch(opt))
+        panels[:] = panels or [ox.watch(opt)]
         return opt, opt.scheduler()
 
     end, logged = hugging_face(tmp_path, make)
     np.testing.assert_allclose(logged, CONFIG.rates(6))
-    panels[0].draw()
-    assert list(panels[0].recorded.columns["lr"].values) == logged
+    assert watched(panels[0]).lr.tolist() == logged
     assert torch.equal(hugging_face(tmp_path, make, str(tmp_path / "checkpoint-3"))[0], end)
     with refuses(r"opt\.scheduler\(\)"):
         hugging_face(tmp_path, lambda model: (CONFIG.build(model, 6), None))

@@ -9,7 +9,7 @@ import pytest
 import pytorch_optimizer
 import torch
 import torch.distributed.checkpoint as dcp
-from helpers import loss_of, one_weight, refuses, small_model, train, weights
+from helpers import loss_of, one_weight, refuses, small_model, train, watched, weights
 from real_tasks import HeadFirst
 from torch import nn
 from torch.distributed.checkpoint import state_dict as distributed
@@ -278,10 +278,10 @@ def test_watch_sees_true_gradients_under_a_scaler():
     weight = torch.tensor([3.0, 4.0], requires_grad=True)
     opt, scaler = torch.optim.SGD([weight], 1.0, fused=True), torch.amp.GradScaler("cpu")
     panel = ox.watch(opt)
-    panel.panel.controls["clip_norm"].box.value = "1"
+    panel.set(clip_norm=1)
     scaler.scale(weight.square().sum() / 2).backward()
-    scaler.step(opt), scaler.update(), panel.draw()
-    assert panel.recorded.columns["grad_norm"].values[0] == 5
+    scaler.step(opt), scaler.update()
+    assert watched(panel).grad_norm[0] == 5
     assert weight.tolist() == pytest.approx([2.4, 3.2])
 
 

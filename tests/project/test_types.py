@@ -43,7 +43,7 @@ HEAD = """
 from typing import assert_type
 import torch
 import optexplore as ox
-from optexplore.worker.training import Session
+from optexplore.worker.session import Session
 """.strip().splitlines()
 
 

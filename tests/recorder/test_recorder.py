@@ -21,10 +21,10 @@ from torch import nn
 from torch.utils import data
 
 import optexplore as ox
+from optexplore.recorder.metering import Meter
 from optexplore.recorder.pickles import is_left_out
 from optexplore.recorder.recorder import Recorder
 from optexplore.recording.losses import LossContext
-from optexplore.runs.metering import Meter
 from optexplore.store.writer import BranchWriter
 
 

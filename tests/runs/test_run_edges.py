@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 import torch
-from helpers import refuses
+from helpers import refuses, watched
 from tasks import X, Y, awkward_run
 from torch import nn
 from torch.nn import functional as F
@@ -113,10 +113,9 @@ def test_watching_a_plain_optimizer_that_takes_a_closure():
     weight = torch.tensor([3.0], requires_grad=True)
     opt = torch.optim.SGD([weight], lr=1.0)
     panel = ox.watch(opt)
-    panel.panel.controls["clip_norm"].box.value = "1"
+    panel.set(clip_norm=1)
     opt.step(lambda: (loss := weight.square().sum()).backward() or loss)
-    panel.draw()
-    assert [panel.recorded.columns[name].values[0] for name in ("loss", "grad_norm")] == [9, 6]
+    assert watched(panel).loc[0, ["loss", "grad_norm"]].tolist() == [9, 6]
     assert weight.item() == pytest.approx(2)
 
 

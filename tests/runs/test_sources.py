@@ -5,15 +5,13 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-import pytest
 import torch
-from helpers import one_weight, weights
+from helpers import weights
 from torch import nn
 from torch.nn import functional as F
 
 import optexplore as ox
 from optexplore.runs.loop import Observer, train
-from optexplore.runs.metering import Meter
 
 
 @dataclass
@@ -70,29 +68,6 @@ def test_observers_are_called_in_order_and_all_hear_the_step_that_stops_the_loop
     assert trainer.opt.steps_taken == 2
 
 
-def test_a_change_in_the_middle_of_a_step_waits_for_its_end():
-    weight, news = one_weight(), []
-    opt = torch.optim.SGD([weight], lr=1.0)
-    meter = Meter(opt, news.append)
-
-    def closure(changes):
-        meter.set(**changes)
-        weight.grad = torch.full_like(weight, 3.0)
-        return weight.item()
-
-    for changes in ({"lr": 0.5}, {"lr": -1}, {}):
-        opt.step(lambda changes=changes: closure(changes))
-    columns, edits = meter.read()
-    assert columns["lr"][1].tolist() == [1, 0.5, 0.5]
-    assert columns["loss"][1].tolist() == [
-        0,
-        -3,
-        -4.5,
-    ]
-    assert columns["grad_norm"][1] == pytest.approx([3, 3, 3]) and edits[0].changes == {"lr": 0.5}
-    assert not news[0] and "lr=-1" in news[1]
-
-
 def test_a_meter_loads_no_widgets():
-    code = "import sys, optexplore.runs.metering; sys.exit('ipywidgets' in sys.modules)"
+    code = "import sys, optexplore.recorder.metering; sys.exit('ipywidgets' in sys.modules)"
     assert subprocess.call([sys.executable, "-c", code]) == 0

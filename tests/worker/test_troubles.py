@@ -10,7 +10,7 @@ from helpers import refuses, settle
 import optexplore as ox
 from optexplore.worker.handle import Worker
 from optexplore.worker.server import Host
-from optexplore.worker.training import Session
+from optexplore.worker.session import Session
 
 
 def test_an_error_in_drawing_leaves_the_training_running(dashboard):

@@ -148,11 +148,10 @@ class ConfigPanel(widgets.VBox):
             if not keep_messages:
                 control.message.say("")
 
-    def show_rate(self, title: str, now: float | None) -> None:
-        """Name the rate's slider, and say what the rate is now if that is not what it shows."""
+    def show_rate(self, title: str, remark: str = "") -> None:
+        """Name the rate's slider, and write a line under it."""
         if control := self.controls.get("lr"):
-            differs = now is not None and title != control.knob.title
-            control.retitle(title, f"now {now:.2g}, under the schedule" if differs else "")
+            control.retitle(title, remark)
 
     def change(self, name: str, value: Any) -> None:
         try:

@@ -31,6 +31,8 @@ class WorkerDashboard(Dashboard, Generic[HostT, ReportT]):
     def __init__(self) -> None:
         super().__init__()
         self.report: ReportT | None = None
+        self._newest: ReportT | None = None  # if it has yet to be drawn
+        self._drawing, self.page.on_answer = threading.RLock(), self._catch_up
         self.status, self.warnings = Note(), Note(style="ox-warning")
         self.refusal, self.trouble = Notice(self.state, "ox-problem"), Note(style="ox-problem")
         self.output = Note(style="ox-output")
@@ -47,10 +49,13 @@ class WorkerDashboard(Dashboard, Generic[HostT, ReportT]):
         """Start a new worker."""
         if hasattr(self, "worker"):
             self.worker.close()
+        self._newest = None
         self.notice.say("")
         self.problem.say("")
         self.status.say("Starting the worker…")
-        self.worker: Worker[HostT] = Worker(self._show, self._troubled, self._died, self._printed)
+        self.worker: Worker[HostT] = Worker(
+            self._receive, self._troubled, self._died, self._printed
+        )
         try:
             self._opened = self.worker.open(self._host())
         except OptexploreError:
@@ -85,6 +90,24 @@ class WorkerDashboard(Dashboard, Generic[HostT, ReportT]):
 
     def _refused(self, error: BaseException) -> None:
         self.refusal.say(str(error))
+
+    def _receive(self, report: ReportT) -> None:
+        """Draw a report, or while the page is behind, keep only the newest."""
+        with self._drawing:
+            was_empty, self._newest = self._newest is None, report
+            if not self.page.is_behind:
+                self._catch_up()
+            elif was_empty:
+                timer = threading.Timer(self.page.patience, self._catch_up)
+                timer.daemon = True
+                timer.start()
+
+    def _catch_up(self) -> None:
+        with self._drawing:
+            report, self._newest = self._newest, None
+            if report is not None and self.worker.process.poll() is None:
+                self._show(report)
+                self.page.drawn()
 
     def _show(self, report: ReportT) -> None:
         try:

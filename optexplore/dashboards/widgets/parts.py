@@ -266,6 +266,10 @@ class Picker(widgets.VBox):
             border = f"border-top:3px {dash} {line['color']}"
             swatch.value = f'<span class="ox-swatch" style="{border}"></span>'
             pick.description = breakable(name)
+            if "\n" in name:  # its second line is in small print
+                pick.add_class("ox-detailed")
+            else:
+                pick.remove_class("ox-detailed")
             if index == chosen:
                 pick.add_class("ox-chosen")
             else:
