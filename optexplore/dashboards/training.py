@@ -117,6 +117,12 @@ class TrainingDashboard(WorkerDashboard[SessionT, SessionReport]):
     def find_rate(self) -> None:
         """Pause, run the range test from the cursor or the present step, and offer its result."""
         self.view.tabs.value = "rate finder"
+        if (
+            self.cursor is None
+            and self.report
+            and (at := self.report.standing.forks_at) is not None
+        ):
+            self._drag(at)
         self.ask(Session.find_rate, self.cursor)
 
     def diagnose(self) -> None:
@@ -219,7 +225,7 @@ class TrainingDashboard(WorkerDashboard[SessionT, SessionReport]):
 
     def _draw_tests(self, report: SessionReport) -> None:
         self.use_rate.description = f"Use {report.suggestion:.2g}" if report.suggestion else ""
-        self.use_rate.tooltip = f"Sets lr={report.suggested_setting}, for that rate from here on"
+        self.use_rate.tooltip = f"Sets lr={report.suggested_setting}, for that peak from here on"
         self.findings.value, self.cure.tooltip = report.diagnosis, f"The fork {report.cure}"
         reveal(self.use_rate, bool(report.suggestion))
         reveal(self.stop_finding, report.finding)

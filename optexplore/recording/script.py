@@ -78,13 +78,15 @@ class Script:
 
     def unsteered(self, about: dict[str, Any], until: int) -> dict[str, Any]:
         """What an update would have used, had the script not been steered after some step."""
-        then = next(
-            (c.about for c in self._steered(until) if c.about.get("suffix") == about["suffix"]), {}
-        )
+        updates = (call.about for call in self._steered(until) if call.role == "update")
+        nothing: dict[str, Any] = {}
+        then = next((each for each in updates if each["suffix"] == about["suffix"]), nothing)
         earlier = zip(then.get("groups", ()), then.get("unsteered", ()), strict=False)
         groups, limits = [], about.get("limits")
-        for group, own in zip_longest(about["groups"], about.get("unsteered", ()), fillvalue={}):
-            steered, own_then = next(earlier, ({}, {}))
+        for group, own in zip_longest(
+            about["groups"], about.get("unsteered", ()), fillvalue=nothing
+        ):
+            steered, own_then = next(earlier, (nothing, nothing))
             groups.append(group | {k: v for k, v in own.items() if k in group})
             for name in own_then.keys() & own.keys() & group.keys():
                 scale = own["lr"] / own_then["lr"] if name == "lr" and own_then["lr"] else None

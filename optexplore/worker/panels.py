@@ -10,7 +10,7 @@ __all__ = ['PANELS', 'Picture', 'placeholder', 'failed', 'Panel', 'NoPanel', 'La
 # %% ../../nbs/worker/panels.ipynb #5e0a3a36
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -317,7 +317,10 @@ class DiagnosisPanel(NoPanel):
         caption = f"Diagnosed at step {test.step:,}."
         if not test.as_of.current:
             caption += " Out of date: the branch has gone on since."
-        return Picture(*test.found.drawing(view == "examples"), caption=caption)
+        return Picture(
+            *replace(test.found, colour=branch.line["color"]).drawing(view == "examples"),
+            caption=caption,
+        )
 
 # %% ../../nbs/worker/panels.ipynb #c0d00245
 PANELS: dict[str, type[Panel]] = {

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BranchRow', 'Standing', 'SessionReport', 'TimeShare', 'Session', 'running_at', 'forks_from']
 
-# %% ../../nbs/worker/session.ipynb #3b770703
+# %% ../../nbs/worker/session.ipynb #b773eb93
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -27,6 +27,7 @@ from ..optim.describing import preamble, setting_for
 from ..plots.style import Spec
 from ..plots.training import title_of
 from ..problems.metrics import is_high_good
+from ..recording.tasks import RecordedTask
 from ..runs.devices import device_name
 from ..runs.run import Run, copy_of
 from ..runs.script import configs_of, making, opening, steps_of
@@ -273,11 +274,9 @@ class Session(Host):
         """Pause, and run the range test from an earlier step or from the present one."""
         self.cancel()
         branch, run = self.tree.branch, self.run
-        self.rewind(run.step if at is None else min(at, run.step))
-        work, as_of = (
-            partial(lr_find, run.fork(self.tree.shown)),
-            partial(self._rate_holds_for, branch),
-        )
+        self.rewind(at)
+        work = partial(lr_find, run.fork(min(self.tree.shown, run.step)))
+        as_of = partial(self._rate_holds_for, branch)
         self.test = branch.range_test = BranchTest(work, self.tree.shown, AsOf(as_of))
 
     def diagnose(self) -> None:
@@ -560,9 +559,13 @@ class Session(Host):
         return step, branch.settings_but_rate(step)
 
     def _setting_for(self, rate: float) -> float:
+        """The slider's value under which the rest of the schedule peaks at `rate`."""
         branch, shown = self.tree.branch, self.tree.shown
         if not isinstance(branch, RunBranch) or branch.follows_script(shown):
-            return rate
+            task = branch.run.task
+            later = task.rates[1][shown:] if isinstance(task, RecordedTask) else ()
+            share = later[0] / np.nanmax(later) if len(later) and later[0] > 0 else 1
+            return rate if share > 0.99 else float(f"{rate * share:.3g}")
         line = branch.run.timeline
         config = line.config_after(sum(edit.step <= shown for edit in line.edits))
         return setting_for(rate, config, line.trainer.opt.steering.clock, shown)

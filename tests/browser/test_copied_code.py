@@ -227,12 +227,7 @@ def test_watching_a_loop(tmp_path):
         wait_for(lambda: lab.step() == 250)
 
         def check(scope):
-            assert scope["changes"]
-            exec(LOOP, scope)
-            for step in range(250):
-                scope["panel"].set(**scope["changes"].get(step, {}))
-                scope["opt"].backward_step(scope["weight"].square().sum())
-            close(lab.drawn()[0]["y"], scope["panel"].meter.read()[0]["loss"][1])
-            scope["panel"].close()
+            assert scope["run"].edits
+            close(lab.drawn()[0]["y"], scope["run"].history.loss)
 
         agrees(lab, check)

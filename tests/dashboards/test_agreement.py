@@ -14,6 +14,7 @@ from torch import nn
 
 import optexplore as ox
 from optexplore.dashboards.widgets.parts import descendants
+from optexplore.worker.session import Session
 from optexplore.worker.training import TaskSession
 
 
@@ -40,17 +41,64 @@ def test_a_suggested_rate_is_the_rate_that_trains_and_goes_with_its_optimizer():
     report = measured(session)
     assert report.settings.title == "Peak learning rate"
     assert report.settings.rate < report.settings.config.lr / 2
-    session.set({"lr": report.suggested_setting})
-    session.single_step()
-    assert session.run.history.lr.iloc[-1] == pytest.approx(report.suggestion, rel=0.01)
     session.fork(None, ox.SGD())
     assert session.report().suggestion is None
     session.select(0)
-    assert session.report().suggestion == report.suggestion
     session.set({"beta1": 0.5})
     assert session.report().suggestion is None
+    session.set({"beta1": 0.9, "lr": report.suggested_setting})
+    assert session.report().suggestion == report.suggestion
+    session.single_step()
+    assert session.run.history.lr.iloc[-1] == pytest.approx(report.suggestion, rel=0.01)
+    session.look(None, 1, "rate finder")
+    assert session.report().suggestion is None and "Out of date" in session.report().side.caption
+    session.rewind(18)
+    assert session.report().suggestion == report.suggestion
     session.reset()
     assert session.report().suggestion is None
+
+
+def test_the_stability_limit_follows_a_rate_that_is_set_while_paused():
+    session = session_of("spirals", ox.SGD(lr=0.1))
+    session.advance(10)
+    session.look(None, 1, "sharpness")
+    assert measured(session).side.traces[1]["y"][-1] == 20
+    session.set({"lr": 0.5})
+    assert "Out of date" in session.report().side.caption
+    side = measured(session).side
+    assert side.traces[1]["y"][-1] == 4 and "Out of date" not in side.caption
+
+
+@pytest.mark.parametrize("view", ["landscape", "sharpness", "layers"])
+def test_a_model_that_raises_for_good_is_reported_with_its_line(view):
+    calls = []
+
+    class Tiring(nn.Linear):
+        def forward(self, x):
+            calls.append(1)
+            if len(calls) > 30:
+                raise RuntimeError("worn out")
+            return super().forward(x)
+
+    session = TaskSession(ox.Task(Tiring(4, 2), (X, Y), (X, Y)), ox.Adam(), {}, None)
+    session.look(None, 1, view)
+    for _ in range(2):
+        session.play(True)
+        session.advance(None)
+        report = measured(session)
+        assert not report.running and 'raise RuntimeError("worn out")' in report.problem
+
+
+def test_a_page_that_is_behind_gets_only_the_newest_frame(dashboard):
+    live = dashboard("spirals", steps=10**6, view="curves")
+    live.page._hear(None, "pong", [])
+    live.page.patience = 1000
+    wait_for(lambda: live.report and live.page.is_behind)
+    shown = live.report.step
+    wait_for(lambda: live.worker.call(Session.report).result().step > shown + 300)
+    assert live.report.step < shown + 300
+    live.page._hear(None, "pong", [])
+    assert live.report.step > shown + 300
 
 
 def test_a_score_is_of_the_step_that_it_names():
@@ -134,8 +182,8 @@ def test_watching_lightnings_wrapper(ours):
     trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", barebones=True)
     trainer.fit(module := Module(), torch.utils.data.DataLoader(range(4)))
     history = watched(module.panel)
-    assert history.lr.tolist() == [1, 0.5, 0.5, 0.5]
-    assert history.loss.tolist() == [0, -1, -1.5, -2]
+    assert history.lr.tolist() == [1, 1, 0.5, 0.5]
+    assert history.loss.tolist() == [0, -1, -2, -2.5]
 
 
 @pytest.mark.slow

@@ -127,7 +127,7 @@ def test_any_series_of_commands_comes_back_whenever_the_weights_were_saved(tmp_p
         lambda: session.set({"drop": [draw.randrange(8)]}),
         lambda: session.fork(draw.randint(0, session.run.step), draw.choice([None, ox.Adam()])),
         lambda: session.select(draw.randrange(len(session.branches))),
-        session.keep,
+        session.autosave_now,
     ]
     for _ in range(25):
         draw.choice(commands)()

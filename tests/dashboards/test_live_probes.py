@@ -24,6 +24,7 @@ def test_probes_never_change_the_training(dashboard):
     assert live.report.side.traces[1]["y"][0] == (2 + 2 * 0.5) / 0.05
     assert "full-batch" in live.view.caption.value
     live.find_rate()
+    live.start()
     assert settle(live).status == "finished" and not live.problem.note.value
     assert live.run.history.equals(ox.Run(awkward_task(), config, **live.options).advance().history)
 
@@ -32,10 +33,12 @@ def test_probes_never_change_the_training(dashboard):
 def test_the_found_rate_is_applied_with_a_click(dashboard):
     live = dashboard("spirals", "adam", start=False, device="cpu")
     live.find_rate()
-    wait_for(lambda: live.view.use_rate.description)
-    live.view.use_rate.click()
+    wait_for(lambda: live.use_rate.description)
+    live.use_rate.click()
     assert (
-        settle(live).settings.lr == ox.lr_find("spirals", "adam").suggestion == live.panel.config.lr
+        settle(live).settings.rate
+        == ox.lr_find("spirals", "adam").suggestion
+        == live.panel.config.lr
     )
 
 

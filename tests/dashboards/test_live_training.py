@@ -52,7 +52,7 @@ def test_divergence_offers_a_way_back_and_optimizers_switch(dashboard):
     live.set(lr=1e4)
     live.start()
     assert settle(live).status == "diverged" and "climbed from" in live.problem.note.value
-    live.notice.button.click()
+    live.advice.button.click()
     assert (
         80 < settle(live).step < 100 and live.panel.config.lr == 0.1 and not live.problem.note.value
     )

@@ -136,13 +136,12 @@ def test_a_strangers_recording_runs_nothing_until_it_is_trusted(tmp_path, monkey
 
 
 def test_a_script_is_steered_and_paused_through_its_folder(tmp_path):
-    model, session = mlp(), ScriptSession([tmp_path], {})
+    model, session = mlp().eval(), ScriptSession([tmp_path], {})
     twin, opt = copy.deepcopy(model), torch.optim.AdamW(model.parameters(), 0.02)
     scheduler = torch.optim.lr_scheduler.OneCycleLR(opt, 0.05, 20)
     (tmp_path / "steering.jsonl").write_text('{"lr": 99}\n')  # meant for an earlier start
     with ox.record(folder=tmp_path, steer=True) as rec:
-        for step, batch in enumerate(rec.batches(batches(12))):
-            torch.manual_seed(step)
+        for step, batch in enumerate(rec.batches(data := list(batches(12)))):
             opt.zero_grad()
             loss_fn(model, batch).backward()
             opt.step()
@@ -161,8 +160,7 @@ def test_a_script_is_steered_and_paused_through_its_folder(tmp_path):
     past, rates = ox.load_recording(tmp_path), []
     opt = torch.optim.AdamW(twin.parameters(), 0.02)
     scheduler = torch.optim.lr_scheduler.OneCycleLR(opt, 0.05, 20)
-    for step, batch in enumerate(batches(12)):
-        torch.manual_seed(step)
+    for batch in data:
         rates.append(opt.param_groups[0]["lr"])
         opt.zero_grad(), loss_fn(twin, batch).backward(), opt.step(), scheduler.step()
     assert np.allclose(past.history.lr, [*rates[:6], *(0.01 * np.divide(rates[6:], rates[6]))])

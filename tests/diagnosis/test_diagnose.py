@@ -148,6 +148,7 @@ def test_a_session_takes_the_cure_as_a_branch_and_can_cancel():
     list(session.next_job())
     assert "Example 900" in session.report().diagnosis and session.report().side.traces
     session.take_cure()
+    session.advance(1)
     assert session.names()[1].startswith("SGD without example 900")
     assert "run.set(drop=[900])" in session.script()
 
