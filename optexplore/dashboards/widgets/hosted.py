@@ -32,7 +32,8 @@ class WorkerDashboard(Dashboard, Generic[HostT, ReportT]):
         super().__init__()
         self.report: ReportT | None = None
         self._newest: ReportT | None = None  # if it has yet to be drawn
-        self._drawing, self.page.on_answer = threading.RLock(), self._catch_up
+        self._drawing = threading.RLock()  # reports and the user's changes come on two threads
+        self.page.on_answer = self._catch_up
         self.status, self.warnings = Note(), Note(style="ox-warning")
         self.refusal, self.trouble = Notice(self.state, "ox-problem"), Note(style="ox-problem")
         self.output = Note(style="ox-output")
@@ -144,7 +145,6 @@ class JobDashboard(WorkerDashboard[HostT, JobReportT]):
         self.failure = Notice(lambda: self.worker, "ox-problem")
         self.notes.append(self.failure)
         self._lost: Worker[HostT] | None = None
-        self._drawing = threading.RLock()  # reports and the user's changes come on two threads
         self.bar = widgets.FloatProgress(max=1, tooltip="Progress", layout={"width": "90px"})
         self.cancel_button = button("Cancel", "Stop, and keep what there is", self.cancel)
         self.output_fold = fold("Output", self.output)
