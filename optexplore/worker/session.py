@@ -563,7 +563,7 @@ class Session(Host):
         branch, shown = self.tree.branch, self.tree.shown
         if not isinstance(branch, RunBranch) or branch.follows_script(shown):
             task = branch.run.task
-            later = task.rates[1][shown:] if isinstance(task, RecordedTask) else ()
+            later = task.rates[1][shown:] if isinstance(task, RecordedTask) else np.empty(0)
             share = later[0] / np.nanmax(later) if len(later) and later[0] > 0 else 1
             return rate if share > 0.99 else float(f"{rate * share:.3g}")
         line = branch.run.timeline
