@@ -142,10 +142,10 @@ def test_any_series_of_commands_comes_back_whenever_the_weights_were_saved(tmp_p
             b.edits,
             b.config,
         )
-        assert a.history.equals(b.history) and (ours.parent, ours.origin) == (
-            theirs.parent,
-            min(theirs.origin, b.step),
-        )
+        assert a.history.equals(b.history) and ours.origin == min(theirs.origin, b.step)
+        assert [ours.parent is each for each in again.branches] == [
+            theirs.parent is each for each in session.branches
+        ]
         torch.testing.assert_close(
             weights(a.model), weights(b.model), rtol=0, atol=0, equal_nan=True
         )
