@@ -304,7 +304,8 @@ class Arena(JobDashboard[ArenaHost, ArenaReport]):
         self._redraw()
 
     def _train(self, config: OptimizerConfig, seed: int) -> None:
-        self.train(config, steps=self.result.checkpoints[-1], seed=seed, device=self.device)
+        steps = next(r for entry in self.result.entries for r in entry.tuning).checkpoints[-1]
+        self.train(config, steps=steps, seed=seed, device=self.device)
         self.page.send("scroll")
 
     def _best(self) -> OptimizerConfig:

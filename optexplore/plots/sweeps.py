@@ -113,13 +113,14 @@ def against(
     notes = [heading("", remark=key)]
     return traces + keys, layout(xaxis=xaxis, yaxis=yaxis, annotations=notes, **_LEGEND)
 
-# %% ../../nbs/plots/sweeps.ipynb #689a0a9c
-def bands(series: list[Spec], steps: Values, y_name: str) -> Drawing:
-    """The median of each series' `curves`, in a band from the lowest seed to the highest."""
+# %% ../../nbs/plots/sweeps.ipynb #27f2d08a
+def bands(series: list[Spec], y_name: str) -> Drawing:
+    """The median of each series' `curves` at its `steps`, in a band that holds every seed."""
     scores = np.concatenate([[], *(np.ravel(each["curves"]) for each in series)])
     yaxis, _ = _score_axis(y_name, scores)
     traces: list[Spec] = []
     for each in series:
+        steps = np.asarray(each["steps"])
         low, middle, high = np.percentile(each["curves"], [0, 50, 100], axis=0)
         shared = {"mode": "lines", "name": text(each["name"]), "legendgroup": each["name"]}
         outline = {"x": np.append(steps, steps[::-1]), "y": np.append(low, high[::-1])}

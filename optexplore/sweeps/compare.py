@@ -10,7 +10,6 @@ import functools
 import re
 import time
 import warnings
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -47,7 +46,14 @@ from ..runs.history import read
 from ..runs.loop import Observer, train
 from ..runs.trainer import Precision
 from .dispatch import Executor
-from .sweep import TrialRunner, make_terms, untrained_score
+from .store import folder_name
+from optexplore.sweeps.sweep import (
+    TrialRunner,
+    budget_in_words,
+    examples_for_each,
+    make_terms,
+    untrained_score,
+)
 from optexplore.sweeps.trials import (
     Search,
     Setting,
@@ -118,7 +124,7 @@ class Comparison:
 
     entries: list[Contender]
     goal: Goal
-    checkpoints: list[int]
+    budget: str  # in words
     done: bool
 
     @property
@@ -138,7 +144,9 @@ class Comparison:
     def _row(self, entry: Contender) -> dict[str, Any]:
         goal, target, arrivals = self.goal, self.target, []
         for result in entry.finals:
-            curve = zip(self.checkpoints, result.outcome.curves.get(goal.metric, []), strict=False)
+            curve = zip(
+                result.checkpoints, result.outcome.curves.get(goal.metric, []), strict=False
+            )
             there = (step for step, value in curve if goal.sign * value <= goal.sign * target)
             arrivals.append(next(there, np.inf))
         steps = float(np.nan_to_num(np.median(arrivals or [np.inf]), posinf=np.nan))
@@ -205,12 +213,13 @@ class Comparison:
                 series.append(_series(index, entry) | points)
             elif kind == "curves" and finished:
                 curves = np.array([outcome.curves[goal.metric] for outcome in finished])
-                series.append(_series(index, entry, finals=True) | {"curves": curves})
+                lines = {"curves": curves, "steps": entry.finals[0].checkpoints}
+                series.append(_series(index, entry, finals=True) | lines)
         if kind == "rates":
             return pictures.against(series, "learning rate", name, maximize=goal.sign < 0)
         if not series:
             return blank("Each optimizer's curves appear here once it has been tuned.")
-        return pictures.bands(series, np.array(self.checkpoints), name)
+        return pictures.bands(series, name)
 
     def _search_figure(self, kind: str, index: int) -> Drawing:
         goal, entry = self.goal, self.entries[index]
@@ -236,11 +245,14 @@ class Comparison:
 
     def __repr__(self) -> str:
         table = self.table.to_string(index=False, float_format="{:.3g}".format)
-        return "\n".join([self.verdict, table, f"The target is {self.target:.3g}.", *self.warnings])
+        return "\n".join([self.verdict, table, *self._notes()])
+
+    def _notes(self) -> list[str]:
+        target = f" The target is {self.target:.3g}." if np.isfinite(self.target) else ""
+        return [self.budget + target, *self.warnings]
 
     def _repr_html_(self) -> str:
-        target = f"The target is {self.target:.3g}." if np.isfinite(self.target) else ""
-        notes = " ".join([target, *self.warnings])
+        notes = " ".join(self._notes())
         metric, names = self.goal.metric, {entry.label: entry.name for entry in self.entries}
         cells = self.table.drop(columns="optimizer")
         cells = cells.map(lambda value: "–" if pd.isna(value) else label_of(value))
@@ -273,7 +285,11 @@ def _collect(
     earlier, trials = len(into), [runner.trial(*pair) for pair in plan]
     for count in runner.running(trials):
         ended = zip(plan, trials, map(runner.outcome, trials), strict=True)
-        into[earlier:] = [TrialResult(pair[0], t, end) for pair, t, end in ended if end]
+        into[earlier:] = [
+            TrialResult(pair[0], t, end, runner.family(t).options.checkpoints)
+            for pair, t, end in ended
+            if end
+        ]
         yield count
 
 
@@ -290,7 +306,8 @@ def _tune_and_repeat(
 
 def measure_costs(runner: TrialRunner, trial: Trial) -> tuple[float, float]:
     """The median seconds of a step, alone on this machine, and the optimizer's bytes of state."""
-    trainer, starts = runner.trial_options.trainer(runner.task, trial, runner.local), list[float]()
+    family = runner.family(trial)
+    trainer, starts = family.options.trainer(family.task, trial, runner.local), list[float]()
     times: list[float] = []
 
     def enough(step: int, numbers: Numbers) -> bool:
@@ -304,7 +321,12 @@ def measure_costs(runner: TrialRunner, trial: Trial) -> tuple[float, float]:
 
 
 def comparing(
-    task: Task | str, optimizers: Entrants, trials: int, steps: int, seeds: int, **options: Any
+    task: Task | str,
+    optimizers: Entrants,
+    trials: int,
+    steps: int | None,
+    seeds: int,
+    **options: Any,
 ) -> Iterator[tuple[int, Comparison]]:
     """`compare`, with its keywords, as each chunk's count of trials and the comparison so far."""
     task, labelled = builtin_tasks.task(task), _labelled(optimizers)
@@ -326,6 +348,9 @@ def comparing(
         target=None if target is None else pair("target", (target, 0))[0],
         guessed=maximize is None and is_high_good(metric, task.metrics.get(metric)) is None,
     )
+    vary, accumulate = "batch_size" in search, trial_options.accumulate
+    examples = examples_for_each(steps, options.get("examples"), vary, task, accumulate)
+    budget = budget_in_words(trial_options.steps, examples, vary)
     entries, shades = [], distinct_colours(config.name for config in configs)
     names, open_ended = names_of([*configs]), search.get("lr", ()) is None
     for label, shade, name, runner in zip(labelled, shades, names, runners, strict=True):
@@ -333,23 +358,24 @@ def comparing(
         detail = detail if re.fullmatch(rf"{kind} \d+", label) else ""
         entry = Contender(label, shade, ranges[label], goal, open_ended=open_ended, detail=detail)
         entries.append(entry)
+        runner.examples = examples
         if options["store"] is not None:
-            folder = re.sub(r"\W", "_", label)[:40] + f"-{zlib.crc32(label.encode()):08x}"
-            runner.use_store(as_path(options["store"]) / folder)
+            runner.folder = as_path(options["store"]) / folder_name(label)
     for entry, runner in zip(entries, runners, strict=True):
         for count in _tune_and_repeat(entry, runner, trials, seeds):
             so_far = [replace(e, tuning=list(e.tuning), finals=list(e.finals)) for e in entries]
-            yield count, Comparison(so_far, goal, trial_options.checkpoints, done=False)
-    yield 0, Comparison(entries, goal, trial_options.checkpoints, done=True)
+            yield count, Comparison(so_far, goal, budget, done=False)
+    yield 0, Comparison(entries, goal, budget, done=True)
 
 # %% ../../nbs/sweeps/compare.ipynb #2499a99a
 def compare(
     task: Task | str,
     optimizers: Entrants,
     trials: int = 16,
-    steps: int = 300,
+    steps: int | None = None,
     seeds: int = 5,
     *,
+    examples: int | None = None,
     search: Search = ("lr",),
     metric: str = "loss",
     maximize: bool | None = None,
@@ -367,8 +393,8 @@ def compare(
     ----------
     optimizers
         A list of names or configs, or a dict of them by label. What is not searched stays as given.
-    trials, steps, seeds
-        Tuning trials for each optimizer, the steps of each, and the fresh seeds for its best.
+    trials, seeds
+        Tuning trials for each optimizer, and the fresh seeds for its best.
     search
         Names, or a dict of `(low, high)` ranges, as for `ox.sweep`.
     metric, maximize
@@ -376,12 +402,12 @@ def compare(
         its name does.
     target
         The score to which steps and time are counted; by default the median final score.
-    executor, store, device, accumulate, precision
+    steps, examples, executor, store, device, accumulate, precision
         As for `ox.sweep`.
     """
     options: dict[str, Any] = {"search": search, "metric": metric, "maximize": maximize}
     options |= {"target": target, "executor": executor, "store": store, "device": device}
-    options |= {"accumulate": accumulate, "precision": precision}
+    options |= {"accumulate": accumulate, "precision": precision, "examples": examples}
     total = len(_labelled(optimizers)) * (whole("trials", trials) + whole("seeds", seeds))
     with bar("Comparing", total, "trials", progress) as shown:
         for update in comparing(task, optimizers, trials, steps, seeds, **options):

@@ -9,7 +9,7 @@ __all__ = ['FINEST', 'GOOD', 'EDGE', 'first_share', 'next_places', 'headroom', '
 # %% ../../nbs/sweeps/tuning.ipynb #9b4cd18e
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -75,6 +75,7 @@ class TrialResult:
     setting: Setting
     trial: Trial
     outcome: Outcome
+    checkpoints: Sequence[int] = ()  # the steps after which it was validated
 
 
 @dataclass(frozen=True)

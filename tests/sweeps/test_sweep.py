@@ -1,3 +1,4 @@
+import itertools
 import json
 import multiprocessing
 import os
@@ -62,6 +63,63 @@ def test_seeds_schedules_batch_sizes_and_switches():
     assert_rows_equal_runs(result)
 
 
+def make_task(width, noise=0.0):
+    x = X + noise * torch.randn_like(X)
+    layers = nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 2)
+    return ox.Task(nn.Sequential(*layers).double(), (x, Y), (x, Y), 8)
+
+
+def test_the_task_the_optimizer_and_a_group_can_vary(tmp_path):
+    config = ox.Adam(lr=0.05, schedule="cosine", groups=[ox.Group("2.weight")])
+    grid = {"task.width": [3, 5], "task.noise": 1.0, "optimizer": ["sgd", "lion"]}
+    grid["groups.2.weight.lr_mult"] = [0.5, 2]
+
+    def call():
+        return ox.sweep(make_task, config, grid, 6, store=tmp_path, device="cpu")
+
+    result = call()
+    for (width, _, name, mult), loss in zip(
+        itertools.product([3, 5], [1.0], ["sgd", "lion"], [0.5, 2]),
+        result.table.valid_loss,
+        strict=True,
+    ):
+        torch.manual_seed(0)
+        groups = [ox.Group("2.weight", lr_mult=mult)]
+        alone = ox.optimizer(name, lr=0.05, schedule="cosine", groups=groups)
+        run = ox.Run(make_task(width, 1.0), alone, 6, device="cpu").advance()
+        assert loss == pytest.approx(run.evaluate()["loss"], rel=1e-7)
+    assert_rows_equal_runs(result)
+    again, taken = steps_taken(call)
+    assert taken == 0 and again.table.equals(result.table)
+    assert len({trace.name for trace in result.plot("task.width").data}) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*edge")
+def test_batch_sizes_get_equal_examples_unless_steps_are_asked_for():
+    seen = []
+
+    def criterion(outputs, targets):
+        seen.extend(targets.tolist() if outputs.requires_grad else [])
+        return F.cross_entropy(outputs, targets)
+
+    task = ox.Task(nn.Linear(4, 2), (X, Y), (X, Y), 1, criterion)
+    grid = {"batch_size": [7, 16, 10 * len(X)]}
+    for budget, wanted in (({}, 300), ({"examples": 100, "accumulate": 2}, 100)):
+        result = ox.sweep(task, "sgd", grid, device="cpu", **budget)
+        assert f"Each trial had {wanted} examples" in repr(result)
+        for row in result.table.itertuples():
+            run = result.run(row.Index).advance(1)  # a first step also tries the loss out
+            seen.clear()
+            run.advance()
+            step = min(len(X), row.batch_size * run.setup.accumulate)
+            assert wanted <= row.examples == step + len(seen) < wanted + step
+    assert "3 steps, so larger batches saw more" in repr(ox.sweep(task, "sgd", grid, 3))
+    result = ox.compare(task, ["sgd", "adam"], 2, seeds=2, search={"batch_size": (8, 32)})
+    assert "Each trial had 300 examples" in repr(result)
+    for trial in result.entries[0].tuning:
+        assert trial.checkpoints[-1] == pytest.approx(300 / trial.setting["batch_size"], rel=0.5)
+
+
 class Branching(nn.Linear):
     def forward(self, x):
         if self.weight.abs().max() > 50:
@@ -116,6 +174,11 @@ def test_refusals_come_before_any_work(tmp_path):
         ({"grid": {"batch_size": [0]}}, "batch_size=0"),
         ({"search": {"lr": (1, 0.1)}}, "low to high"),
         ({"executor": 4}, "Executor"),
+        ({"grid": {"task.width": [4]}}, "no option 'width'"),
+        ({"grid": {"groups.head.lr_mult": [4]}}, "no option 'groups.head"),
+        ({"grid": {"optimizer": ["adam", "sgd"], "amsgrad": True}}, "SGD has no option"),
+        ({"search": "task.hidden"}, "no usual range"),
+        ({"steps": 5, "examples": 50}, "not both"),
     ):
         with refuses(message):
             ox.sweep("spirals", "adam", store=tmp_path / "store", **bad)
