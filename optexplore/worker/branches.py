@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MOST_BRANCHES', 'T', 'explain_divergence', 'before_the_spike', 'BranchTest', 'Settings', 'rates_in_words',
-           'BranchScore', 'LiveBranch', 'RunBranch', 'BranchTree']
+           'peak_over_now', 'as_recorded', 'BranchScore', 'LiveBranch', 'RunBranch', 'BranchTree']
 
 # %% ../../nbs/worker/branches.ipynb #cc723fb6
 import math
@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 import numpy as np
 from scipy.ndimage import median_filter
 
-from ..aliases import Column, Curves
+from ..aliases import Column, Curve, Curves
 from ..analysis.planes import Trail
 from ..analysis.range_test import RangeTest
 from ..diagnosis.experiments import Experiment
@@ -116,6 +116,22 @@ def rates_in_words(optimizers: Sequence[Sequence[float | None]]) -> str:
         return "; ".join(f"optimizer {number}: {text}" for number, text in enumerate(texts, 1))
     return f"its groups are at {texts[0]}" if texts and len(distinct[0]) > 1 else ""
 
+
+def peak_over_now(rates: Curve, step: int) -> float:
+    """How far some recorded rates rise after a step, as a multiple of that step's."""
+    later = rates[1][np.searchsorted(rates[0], step) :]
+    return float(np.nanmax(later) / later[0]) if len(later) and later[0] > 0 else 1.0
+
+
+def as_recorded(settings: Settings, rates: Curve, step: int) -> Settings:
+    """Settings that follow a script's rates, with a word on any rise that is yet to come."""
+    if settings.rate is None:
+        return settings._replace(title="Learning rate, as a multiple of the script's")
+    if (rise := peak_over_now(rates, step)) < 1.05:
+        return settings
+    peak = f"its schedule then rises to {settings.rate * rise:.2g}"
+    return settings._replace(remark="; ".join(filter(None, [settings.remark, peak])))
+
 # %% ../../nbs/worker/branches.ipynb #03d15285
 class BranchScore(NamedTuple):
     column: str
@@ -124,6 +140,8 @@ class BranchScore(NamedTuple):
 
     @property
     def text(self) -> str:
+        if not math.isfinite(self.value):
+            return "not finite"
         is_share = self.value <= 1
         return score_text(self.column.removeprefix("valid_") if is_share else "", self.value)
 
@@ -299,7 +317,10 @@ class RunBranch(LiveBranch):
     def edits(self) -> list[Edit]:
         edits = self.run.edits
         for index, edit in enumerate(edits):
-            if "lr" in edit.changes and edit.step <= self.step and self.follows_script(edit.step):
+            if "lr" in edit.changes and not self.run.timeline.trainer.knows_rate:
+                changes = {"lr_scale" if k == "lr" else k: v for k, v in edit.changes.items()}
+                edits[index] = replace(edit, changes=changes)
+            elif "lr" in edit.changes and edit.step <= self.step and self.follows_script(edit.step):
                 rate = self._rate_at(edit.step)
                 edits[index] = replace(edit, changes=edit.changes | {"lr": rate}) if rate else edit
         return edits
@@ -361,9 +382,9 @@ class RunBranch(LiveBranch):
                 else f"now {rate:.2g}, under the schedule"
             )
             return Settings(current, rate, title, "; ".join(filter(None, [now, rates])))
-        if not line.trainer.knows_rate:
-            return Settings(current, None, "Learning rate, as a multiple of the script's")
         assert isinstance(self.run.task, RecordedTask)
+        if not line.trainer.knows_rate:
+            return as_recorded(Settings(current, None), NO_CURVE, step)
         recorded = recorded_groups(self.run.task.index, min(step, self.run.steps - 1))
         group = recorded[0][0] if recorded else {}
         if is_present:
@@ -371,7 +392,8 @@ class RunBranch(LiveBranch):
         changed = {current.knobs[k].field for edit in line.edits[:count] for k in edit.changes}
         moving = {k: v for k, v in group.items() if is_present or k not in changed}
         others = "the script's other rates move with it" if len(recorded) > 1 else ""
-        return Settings(in_force(current, moving | {"lr": rate}), rate, remark=rates or others)
+        settings = Settings(in_force(current, moving | {"lr": rate}), rate, remark=rates or others)
+        return as_recorded(settings, self.run.task.rates, step) if rate is not None else settings
 
     def set(self, changes: dict[str, Any]) -> None:
         """Change hyperparameters, as the sliders show them."""

@@ -33,7 +33,7 @@ from ..recording.recording import Recording, drawn_columns, load_recording
 from ..runs.edits import Edit
 from ..runs.run import Run
 from ..store.folder import HEADER, STATUS, STEERING
-from .branches import LiveBranch, Settings, rates_in_words
+from .branches import LiveBranch, Settings, as_recorded, rates_in_words
 
 MOST_RUNS = 24
 UNTRUSTED = (
@@ -238,11 +238,13 @@ class ScriptBranch(LiveBranch):
         step, optimizers = min(step, self.step - 1), []
         with contextlib.suppress(OptexploreError):
             optimizers = recorded_groups(self.past.index, step) if self.past.line else []
-        if optimizers:
-            return settings_of_groups([(self.about, groups) for groups in optimizers])
-        rate = self.score_at(step + 1, "lr")
-        known = rate.value if rate and np.isfinite(rate.value) else None
-        return Settings(familiar_config({"lr": known}), known)
+        if optimizers and optimizers[0][0].get("lr") is not None:
+            settings = settings_of_groups([(self.about, groups) for groups in optimizers])
+        else:
+            rate = self.score_at(step + 1, "lr")
+            known = rate.value if rate and np.isfinite(rate.value) else None
+            settings = Settings(familiar_config({"lr": 1 if known is None else known}), known)
+        return as_recorded(settings, self.curves["lr"], step)
 
     # The script
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BranchRow', 'Standing', 'SessionReport', 'TimeShare', 'Session', 'running_at', 'forks_from']
 
-# %% ../../nbs/worker/session.ipynb #b773eb93
+# %% ../../nbs/worker/session.ipynb #75b4e037
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -39,6 +39,7 @@ from optexplore.worker.branches import (
     RunBranch,
     Settings,
     before_the_spike,
+    peak_over_now,
 )
 from .live_landscape import losses_of
 from optexplore.worker.panels import (
@@ -340,6 +341,9 @@ class Session(Host):
         tree, active, shown = self.tree, self.tree.branch, self.tree.shown
         side, names, columns = self._picture(), tree.names(), tree.columns()
         settings, standing, measure = active.settings_at(shown), self.standing(), tree.measure()
+        rate = settings.rate
+        if standing.forks_at not in (None, shown):  # the sliders show what a change starts from
+            settings = active.settings_at(standing.forks_at or 0)
         test, diagnosis, cure = active.range_test, self._diagnosis(), cure_of(active)
         suggestion = test.found.suggestion if test and test.found and test.as_of.current else None
         finding = any(self.test is each.range_test for each in self.branches if self.test)
@@ -360,7 +364,7 @@ class Session(Host):
             standing=standing,
             optimizer=active.kind,
             settings=settings,
-            numbers=self._numbers(settings.rate, measure),
+            numbers=self._numbers(rate, measure),
             columns=columns,
             logged=logged_columns(tree),
             traces=traces,
@@ -563,9 +567,8 @@ class Session(Host):
         branch, shown = self.tree.branch, self.tree.shown
         if not isinstance(branch, RunBranch) or branch.follows_script(shown):
             task = branch.run.task
-            later = task.rates[1][shown:] if isinstance(task, RecordedTask) else np.empty(0)
-            share = later[0] / np.nanmax(later) if len(later) and later[0] > 0 else 1
-            return rate if share > 0.99 else float(f"{rate * share:.3g}")
+            rise = peak_over_now(task.rates, shown) if isinstance(task, RecordedTask) else 1
+            return rate if rise < 1.01 else float(f"{rate / rise:.3g}")
         line = branch.run.timeline
         config = line.config_after(sum(edit.step <= shown for edit in line.edits))
         return setting_for(rate, config, line.trainer.opt.steering.clock, shown)
@@ -596,4 +599,4 @@ def running_at(speed: float) -> str:
 
 
 def forks_from(step: int) -> str:
-    return f"A change makes a branch from step {step:,}."
+    return f"These are the settings at step {step:,}. A change makes a branch there."

@@ -186,7 +186,7 @@ def test_a_forks_slider_is_the_rate_in_force(tmp_path):
             opt.zero_grad(), loss_fn(model, batch).backward(), opt.step()
     session = ScriptSession([tmp_path], {})
     session.rewind(4)
-    assert seen(session).settings.config.lr == 0.05
+    assert seen(session).settings[1:] == (0.05, "Learning rate", "its schedule then rises to 0.2")
     session.fork(4)
     session.slide({"lr": 0.01}, 0.05)
     session.advance(6)
