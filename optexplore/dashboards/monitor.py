@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['KEPT', 'KEPT_BYTES', 'BUSY_NOTE', 'Monitor', 'cell_folder', 'KernelMonitor', 'Watch', 'watch']
 
-# %% ../../nbs/dashboards/monitor.ipynb #c062edae
+# %% ../../nbs/dashboards/monitor.ipynb #9ef666c5
 import contextlib
 import shutil
+import threading
 import time
 import uuid
 from collections.abc import Sequence
@@ -132,6 +133,15 @@ class KernelMonitor(Monitor):
     """A monitor of a training in this kernel."""
 
     _running_since: float | None = None
+
+    def _toggle(self) -> None:
+        """A press that had to wait for the cell's end must not hold up the next one."""
+        was_delayed = threading.current_thread() is threading.main_thread()
+        pauses_loop = (
+            self.report and self.report.standing.toggle == "Pause" and not self.report.running
+        )
+        if not (was_delayed and pauses_loop):
+            super()._toggle()
 
     def advise(self, report: SessionReport) -> None:
         is_running = report.standing.state.startswith("running") and not report.running

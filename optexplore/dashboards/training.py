@@ -201,7 +201,7 @@ class TrainingDashboard(WorkerDashboard[SessionT, SessionReport]):
 
     def advise(self, report: SessionReport) -> None:
         """Offer the next step, if the report suggests one."""
-        if (safe := report.standing.safe_step) is None:
+        if (safe := report.standing.safe_step) is None or report.cure:
             return self.advice.say("")
         notice = "A new branch can try again from before it."
         self.advice.say(notice, f"Go back to step {safe:,}", partial(self.fork, safe))

@@ -139,6 +139,8 @@ class TrainingView:
             self.tabs.value = tab
         reveal(self.left, tab != "curves")
         reveal(self.side, tab != "output")
+        reveal(self.curves, tab != "diagnosis")  # whose evidence has the curves too
+        parts.set_class(self.left, "ox-beside", tab == "diagnosis")
         reveal(self.output, tab == "output")
         for name, group in self.above.items():
             for widget in group:

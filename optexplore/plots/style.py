@@ -86,7 +86,7 @@ def ticked(layout: Spec, traces: Sequence[Spec]) -> Spec:
             tall = np.ptp(axis.get("domain", [0, 1])) > 0.35
             ticks: Spec = {"nticks": 7 if tall and high - low > 5.2 else 5 if high - low < 1 else 4}
             if 1 <= high - low < 3:
-                digits = (1,) if high - low > 2 and not tall else (1, 3)
+                digits = (1,) if high - low > 1.99 and not tall else (1, 3)
                 powers = range(math.floor(low) - 1, math.ceil(high) + 1)
                 ticks = {"tickvals": [float(f"{digit}e{p}") for p in powers for digit in digits]}
             elif 0.6 < high - low < 1 and not tall:  # plotly's even steps would crowd at the top

@@ -118,7 +118,8 @@ def training_layout(keys: Sequence[Column], log_loss: bool = True) -> Spec:
     title = title_of(middle)[0].upper() + title_of(middle)[1:]
     panels = [(loss, scale, 2.3)]
     if part_columns(keys):
-        panels.append(("Its parts", scale, 1.3))
+        are_others = "loss_2" in keys  # as of a script's second optimizer
+        panels.append(("Other losses" if are_others else "Its parts", scale, 1.3))
     panels += [(title, "log" if middle == "grad_norm" else "linear", 1.1), (rate, "log", 0.9)]
     frame = stacked(panels)
     if middle == "valid_accuracy":

@@ -203,6 +203,7 @@ class ScriptSession(Session):
         else:
             standing.can_set = False
             standing.note = script.why_not_steerable if script.is_live else script.why_no_replay
+            standing.note = standing.note.removeprefix(UNTRUSTED)  # which the dashboard asks about
         if (
             standing.can_fork
             and (lost := script.diverged_at) is not None
