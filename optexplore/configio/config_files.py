@@ -159,7 +159,14 @@ def designed_for(path: PathLike) -> Clock:
 
 def config_text(config: OptimizerLike, as_json: bool = False, clock: Clock | None = None) -> str:
     """What a config's file holds."""
-    record = {"optexplore": VERSION, **registry.optimizer(config).to_dict()}
+    config = registry.optimizer(config)
+    if chosen := [group.label for group in config.groups if callable(group.match)]:
+        raise OptexploreError(
+            f"The group {chosen[0]!r} is chosen by a function, and a config file holds no code. "
+            "Give it a pattern or a list of them. opt.members shows the names that it chose.",
+            "groups",
+        )
+    record = {"optexplore": VERSION, **config.to_dict()}
     if clock:
         record["designed_for"] = {name: getattr(clock, name) for name in _DESIGNED}
     try:

@@ -190,7 +190,7 @@ def _ticking() -> bool:
 
 def _scaled(edit: Edit, factor: float) -> Edit:
     if edit.optimizer is not None and edit.optimizer.lr and factor != 1:
-        return replace(edit, optimizer=edit.optimizer.replace(lr=edit.optimizer.lr * factor))
+        return replace(edit, optimizer=edit.optimizer.steered(lr=edit.optimizer.lr * factor))
     rate = {"lr": edit.changes["lr"] * factor} if "lr" in edit.changes else {}
     return replace(edit, changes=edit.changes | rate)
 

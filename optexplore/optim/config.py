@@ -340,6 +340,11 @@ class Config(BaseModel):
     def __hash__(self) -> int:
         return hash((self.name, getattr(self, "lr", None)))
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle lacks the fields that are newer than it."""
+        defaults = {field: info.default for field, info in type(self).model_fields.items()}
+        super().__setstate__({**state, "__dict__": defaults | state["__dict__"]})
+
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise OptexploreError(
             f"A config never changes. Make another with cfg.replace({name}={brief(value)}).", name

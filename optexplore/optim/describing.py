@@ -6,7 +6,7 @@
 __all__ = ['to_code', 'preamble', 'call', 'setting_text', 'settings_of', 'told_apart', 'contrasted', 'names_of', 'peak_of',
            'rate_title', 'setting_for']
 
-# %% ../../nbs/optim/describing.ipynb #c5b0119c
+# %% ../../nbs/optim/describing.ipynb #cc463c5a
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -15,6 +15,7 @@ import numpy as np
 import optexplore
 from .base import OptimizerConfig
 from .config import Config, class_path
+from .groups import Group
 from .options import OptimizerOptions
 from .outside import OutsideConfig
 from .schedules.base import Clock, Schedule
@@ -28,6 +29,9 @@ def to_code(value: object) -> str:
         return "(" + ", ".join(map(to_code, value)) + (",)" if len(value) == 1 else ")")
     if not isinstance(value, Config):
         return repr(value)
+    if isinstance(value, Group):
+        match = value.label if callable(value.match) else to_code(value.match)
+        return call("ox.Group", match, **value.arguments())
     if not isinstance(value, OptimizerConfig | Schedule):
         return f"ox.{value!r}"
     cls, changed = type(value), value.changed()

@@ -20,6 +20,7 @@ import torch
 from . import kernels
 from .arrays import Hyper, Tensors
 from optexplore.optim.backend import (
+    MixedOptimizer,
     Rule,
     apply_rule,
     bare_step,
@@ -370,7 +371,7 @@ def by_torch(backend: torch.optim.Optimizer, group: dict[str, Any], pack: Pack) 
     def update(w: torch.Tensor, g: torch.Tensor) -> None:
         w, counters = w.detach(), {name: held[0].clone() for name, held in pack.counters.items()}
         w.grad, state = g, pack.tensors | counters
-        bare_step(restricted(backend, {**group, "params": [w], "foreach": False}, {w: state}))
+        bare_step(restricted(backend, [{**group, "params": [w], "foreach": False}], {w: state}))
         pack.set_numbers(counters)
 
     pack.apply(update)
@@ -455,11 +456,18 @@ class Packer:
         self.batchable, self.is_sgd = config.batchable, self.names == {}  # SGD is never packed
         self.packings: dict[int, GroupPacks] = {}
         self.scratch = Scratch()
+        self.parts = {label: Packer(own) for label, own in config.group_rules.items()}
 
     def __reduce__(self) -> Any:
         return Packer, (self.config, self.compile)  # a copy packs its own parameters
 
     def step(self, backend: torch.optim.Optimizer) -> None:
+        if isinstance(backend, MixedOptimizer):
+            for label, view in backend.views():
+                packer = self.parts.get(label, self)
+                packer.compile = self.compile
+                packer.step(view)
+            return
         groups = backend.param_groups
         if not self.batchable or torch.compiler.is_compiling() or self._leaves_to_torch(groups):
             return step_backend(backend)
@@ -476,7 +484,7 @@ class Packer:
                     if self.is_sgd and not any(param.grad.is_sparse for param in params):
                         # torch does not choose SGD's on a CPU. With Nesterov, it writes over .grad.
                         rest["foreach"] = not group["nesterov"]
-                    step_backend(restricted(backend, rest, backend.state))
+                    step_backend(restricted(backend, [rest], backend.state))
 
     def _leaves_to_torch(self, groups: list[dict[str, Any]]) -> bool:
         if not self.uses_torch:
@@ -501,7 +509,7 @@ class Packer:
 
     def _pack(self, backend: Any, group: Any, params: list[Any], h: Any, facts: Any) -> GroupPacks:
         dense, states = [param for param in params if not param.grad.is_sparse], backend.state
-        make_safe(restricted(backend, {**group, "params": dense}, states))
+        make_safe(restricted(backend, [{**group, "params": dense}], states))
         needs = functools.cache(functools.partial(needs_of, self.rule, h))
         counters = ("step", "mu_product") if self.uses_torch else ()
 

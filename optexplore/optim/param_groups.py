@@ -18,7 +18,7 @@ from torch import nn
 from ..errors import OptexploreError, brief
 from .config import synonym_of
 from .groups import Group
-from .options import OptimizerOptions
+from .options import OWN_RULE, OptimizerOptions
 from .unwrapping import unwrapped
 
 Params = nn.Module | torch.Tensor | Iterable[object]  # tensors, named ones, or groups of them
@@ -102,7 +102,9 @@ def split(
     """The param groups that one group becomes, with its options checked."""
     options, groups = _checked(config, name, options), dict[str, dict[str, Any]]()
     local = config.model_copy(update={k: v for k, v in options.items() if k in vars(config)})
-    spares = not config.decay_bias_and_norm and "weight_decay" in vars(config)
+    if own := config.group_rules.get(name):
+        local, options = own, {**own.hyperparameters(), **options, OWN_RULE: name}
+    spares = not config.decay_bias_and_norm and "weight_decay" in vars(local)
     for each in params:
         forced = local.route(each.param, each.owner)
         suffix = forced.pop("name", None)
@@ -156,6 +158,12 @@ class ParamGrouper:
         options = dict(item) if isinstance(item, Mapping) else {"params": item}
         if "params" not in options:
             raise OptexploreError(f"Group {index} has no 'params'.", "params")
+        if any(isinstance(value, OptimizerOptions) for value in options.values()):
+            raise OptexploreError(
+                "A group's own optimizer goes in the config: "
+                "groups=[ox.Group(pattern, optimizer=...)].",
+                "groups",
+            )
         found = named_params(options.pop("params"))
         options.pop("param_names", None)
         self.names.update(_names_of(found))
@@ -168,8 +176,7 @@ class ParamGrouper:
         config = self.config
         held: dict[str, list[NamedParam]] = {"default": [], **{g.label: [] for g in config.groups}}
         for each in found:
-            names = (each.name, self.names[each.param]) if each.name else ()
-            labels = (g.label for g in config.groups if any(map(g.holds, names)))
+            labels = (group.label for group in config.groups if self._is_in(group, each))
             held[next(labels, "default")].append(each)
         options = {g.label: {**g.overrides, "lr_mult": g.lr_mult} for g in config.groups}
         if self.module is not None:
@@ -178,6 +185,12 @@ class ParamGrouper:
             self._contents = [item for each in self._watched for item in each.values()]
         parts = (g for name in held for g in split(config, name, options.get(name, {}), held[name]))
         return [group for group in parts if group["params"]]
+
+    def _is_in(self, group: Group, each: NamedParam) -> bool:
+        name = self.names.get(each.param, "")
+        if callable(group.match):
+            return group.holds(name, each.param)
+        return each.name is not None and (group.holds(each.name) or group.holds(name))
 
     def changed(self) -> bool:
         """Whether the module has gained, lost or replaced a parameter or a submodule."""
@@ -193,9 +206,7 @@ class ParamGrouper:
             if not any(is_part_of(group["name"], wanted.label) for group in groups):
                 names = list(self.names.values())
                 fix = f"The names are {brief(names)}." if names else "Build on the module itself."
-                raise OptexploreError(
-                    f"No parameter is left for the group {wanted.match!r}. {fix}", "groups"
-                )
+                raise OptexploreError(f"No parameter is left for {wanted!r}. {fix}", "groups")
 
 
 def _is_group(item: Any) -> bool:

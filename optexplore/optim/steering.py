@@ -16,7 +16,7 @@ import torch
 
 from ..errors import OptexploreError, suggest, whole
 from .config import plain, read_knob, unknown_option, write_knobs
-from .options import OptimizerOptions, rate_tensors
+from .options import OWN_RULE, OptimizerOptions, rate_tensors
 from .param_groups import ParamGroups, is_part_of
 from .schedules.base import Clock
 from .schedules.plateau import Patience
@@ -112,6 +112,10 @@ def check_changes(config: OptimizerOptions, changes: dict[str, Any], step: int) 
     return checked
 
 
+def _has(config: OptimizerOptions, name: str) -> bool:
+    return bool(config.field_of(name) or (name == "momentum" and "beta1" in config.knobs))
+
+
 def select(groups: ParamGroups, which: int | str | None) -> list[int]:
     """The indices of the groups that an index or a name refers to. None means all."""
     if which is None:
@@ -151,9 +155,9 @@ class Steering:
         base, now = self.config.lr, self.current.lr
         ratio = group.pop("lr_mult", 1.0)
         values = {**self.current.hyperparameters(), **group}
-        knobs = self.config.knobs
-        settings = {name: read_knob(knobs, values, name) for name in self.driven if name != "lr"}
-        if "lr" in group:
+        knobs = self.config.rule_of(group).knobs
+        settings = {name: read_knob(knobs, values, name) for name in self._driven_in(group)}
+        if "lr" in group and base:
             rate = group["lr"] * ratio
             settings["lr"], ratio = rate * (now / base), rate / base
         elif now is not None:
@@ -163,6 +167,14 @@ class Steering:
             put_rate(group, settings["lr"])
         exempt = group.get("weight_decay") == 0
         return GroupState(settings, ratio, exempt, rate_in(group), settings.get("lr"))
+
+    def _driven_in(self, group: dict[str, Any]) -> list[str]:
+        """The scheduled options, besides the rate, that a group's rule has."""
+        names, rule = [name for name in self.driven if name != "lr"], self.config.rule_of(group)
+        if rule is self.config:
+            return names
+        live = (name for name in names if name in rule.knobs and rule.knobs[name].live)
+        return [name for name in live if isinstance(rule.get(name), float)]
 
     def _tensor(self) -> torch.Tensor | None:
         """A tensor for a group's rate, if the config's was one. Only the first gets that one."""
@@ -190,6 +202,8 @@ class Steering:
             scales = name == "lr" or name in self.config.schedules
             for group, state in zip(groups, self.group_states, strict=True):
                 setting, value = state.settings.get(name), curves.get(name, base)
+                if setting is None and OWN_RULE in group:
+                    continue
                 if setting is None:  # a curve with no setting, as Adafactor's relative step
                     value *= state.ratio
                 elif setting != base and scales:
@@ -197,8 +211,9 @@ class Steering:
                 if name == "lr":
                     state.written = put_rate(group, value)
                 else:
-                    self.config.check_scheduled(name, value, self.step)
-                    group.update(write_knobs(self.config.knobs, group, {name: value}))
+                    rule = self.config.rule_of(group)
+                    rule.check_scheduled(name, value, self.step)
+                    group.update(write_knobs(rule.knobs, group, {name: value}))
 
     def rates(self, groups: ParamGroups) -> list[Any]:
         """Each group's rate for the next step."""
@@ -244,37 +259,54 @@ class Steering:
             self.patience = self.plateau.observe(self.patience, metric)
             self.clock = replace(self.clock, cuts=self.patience.cuts)
 
+    def checked(
+        self, groups: ParamGroups, which: int | str | None, asked: dict[str, Any]
+    ) -> dict[str, dict[str, Any]]:
+        """The changes for each rule that they reach, by its label, if all can be made."""
+        chosen = [groups[index] for index in select(groups, which)]
+        labels = {group.get(OWN_RULE, "") for group in chosen} | ({""} if which is None else set())
+        rules = {"": self.current, **self.config.group_rules}
+        rules = {label: rule for label, rule in rules.items() if label in labels}
+        known = {name for name in asked for rule in rules.values() if _has(rule, name)}
+        found = {}
+        for label, rule in rules.items():
+            its = {n: value for n, value in asked.items() if _has(rule, n) or n not in known}
+            changes = check_changes(rule, its, self.step)
+            updated, own = rule.replace(**changes), rule.hyperparameters()
+            found[label] = {name: updated.get(name) for name in changes}
+            reached = [group for group in chosen if group.get(OWN_RULE, "") == label]
+            for name in changes:
+                field = rule.knobs[name].field
+                if field not in own and which is not None:
+                    problem = f"{name} applies to all groups together. Leave out group."
+                elif field in own and any(field not in group for group in reached):
+                    problem = f"{type(rule).__name__} reads {name} only at the start."
+                elif name in self.driven and name not in ("lr", "weight_decay", "eps"):
+                    problem = f"{name} follows a schedule. Change the schedule instead."
+                else:
+                    continue
+                raise OptexploreError(problem, name)
+        return found
+
     def change(self, groups: ParamGroups, which: int | str | None, asked: dict[str, Any]) -> None:
         """Apply live changes to some groups, or refuse them all."""
-        config, chosen = self.config, select(groups, which)
-        changes = check_changes(self.current, asked, self.step)
-        updated = self.current.replace(**changes)
-        changes = {name: updated.get(name) for name in changes}
-        own = config.hyperparameters()
-        for name in changes:
-            field = config.knobs[name].field
-            if field not in own and which is not None:
-                problem = f"{name} applies to all groups together. Leave out group."
-            elif field in own and any(field not in groups[index] for index in chosen):
-                problem = f"{type(config).__name__} reads {name} only at the start."
-            elif name in self.driven and name not in ("lr", "weight_decay", "eps"):
-                problem = f"{name} follows a schedule. Change the schedule instead."
-            else:
-                continue
-            raise OptexploreError(problem, name)
+        chosen, by_rule = select(groups, which), self.checked(groups, which, asked)
         self.rates(groups)
         for index in chosen:
             group, state = groups[index], self.group_states[index]
-            mine = {n: value for n, value in changes.items() if config.knobs[n].field in own}
+            rule, changes = self.config.rule_of(group), by_rule[group.get(OWN_RULE, "")]
+            own = rule.hyperparameters()
+            mine = {name: value for name, value in changes.items() if rule.field_of(name) in own}
             addressed = which is not None and (len(chosen) == 1 or which == group["name"])
             if "weight_decay" in mine and state.exempt and not addressed:
                 del mine["weight_decay"]
             if "lr" in mine:
                 self._set_rate(group, state, mine.pop("lr"), for_all=which is None)
             state.settings.update({n: value for n, value in mine.items() if n in state.settings})
-            group.update(write_knobs(config.knobs, group, mine))
+            group.update(write_knobs(rule.knobs, group, mine))
         if which is None:
-            self.current = updated
+            self.current = self.current.replace(**by_rule[""])
+        changes = {name: value for each in by_rule.values() for name, value in each.items()}
         self.edits.append({"step": self.step, "group": plain(which), "changes": changes})
         self.write(groups)
 
@@ -319,8 +351,8 @@ class Steering:
     def reconcile(self, groups: ParamGroups) -> None:
         """Make groups that were loaded agree with these schedules, which may be new ones."""
         for group, state in zip(groups, self.group_states, strict=True):
-            for name in set(self.driven) - {"lr", *state.settings}:
-                state.settings[name] = read_knob(self.config.knobs, group, name)
+            for name in set(self._driven_in(group)) - state.settings.keys():
+                state.settings[name] = read_knob(self.config.rule_of(group).knobs, group, name)
             if self.owns_rate:
                 group.pop("initial_lr", None)
                 state.outside = False

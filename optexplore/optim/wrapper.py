@@ -26,7 +26,7 @@ from . import checkpoint, clipping
 from .backend import bare_step, make_backend, step_backend
 from .config import plain, read_knob
 from .kernels import check_compiler
-from .options import OptimizerOptions
+from .options import OWN_RULE, OptimizerOptions
 from .packer import Packer
 from .param_groups import ParamGrouper, ParamGroups, Params, named_params
 from .schedules.base import Clock
@@ -51,6 +51,11 @@ def _through(hooks: dict[int, Any], opt: Any, state: dict[str, Any]) -> dict[str
         changed = hook(opt, state)
         state = state if changed is None else changed
     return state
+
+
+def _live_values(config: OptimizerOptions) -> dict[str, Any]:
+    live = [name for name, knob in config.knobs.items() if knob.live and knob.kind != "other"]
+    return {name: plain(config.get(name)) for name in live}
 
 
 def _needs_closure(backend: torch.optim.Optimizer) -> bool:
@@ -102,8 +107,9 @@ class Optimizer(torch.optim.Optimizer, Generic[OptionsT]):
         steering.group_states = [steering.init_group(group) for group in groups]
         self.attach(make_backend(config, groups), grouper, steering)
         steering.write(self.param_groups)
-        live = [name for name, knob in config.knobs.items() if knob.live and knob.kind != "other"]
-        self.configured = {name: plain(config.get(name)) for name in live}
+        self.configured = _live_values(config)
+        for label, own in config.group_rules.items():
+            self.configured |= {f"{k}@{label}": v for k, v in _live_values(own).items()}
         for group, steered in zip(self.param_groups, steering.group_states, strict=True):
             if len(self.param_groups) > 1 or steered.ratio != 1:
                 self.configured[f"lr@{group['name']}"] = steered.settings.get("lr")
@@ -203,8 +209,8 @@ class Optimizer(torch.optim.Optimizer, Generic[OptionsT]):
             raise OptexploreError("The optimizer already has some of these parameters.", "params")
         steered = self.steering.init_group(group)
         current = self.steering.current.hyperparameters()
-        usual = {name: value for name, value in current.items() if name in self.defaults}
-        self.backend.add_param_group(usual | group)
+        usual = {k: v for k, v in current.items() if k in self.defaults or not self.is_outside}
+        self.backend.add_param_group(group if OWN_RULE in group else usual | group)
         self.steering.group_states.append(steered)
         self.steering.write(self.param_groups)
 
@@ -349,10 +355,12 @@ class Optimizer(torch.optim.Optimizer, Generic[OptionsT]):
     def get(self, name: str, group: int | str = 0) -> Any:
         """The value of a hyperparameter that the next step will use."""
         index = select(self.param_groups, group)[0]
-        values = vars(self.steering.current) | self.param_groups[index] | {"lr": self.rates[index]}
+        rule = self.config.rule_of(held := self.param_groups[index])
+        options = {k: v for k, v in vars(self.steering.current).items() if rule.field_of(k)}
+        values = options | held | {"lr": self.rates[index]}
         if name == "momentum":
-            name = self.config.momentum_knob or name
-        return read_knob(self.config.knobs, values, name)
+            name = rule.momentum_knob or name
+        return read_knob(rule.knobs, values, name)
 
     @property
     def rates(self) -> list[float]:
@@ -370,6 +378,15 @@ class Optimizer(torch.optim.Optimizer, Generic[OptionsT]):
         """Every call of `set`, as its step, group and changes."""
         return deepcopy(self.steering.edits)
 
+    def recorded_config(self) -> Any:
+        """Its config now, less the schedules and groups that a recording sees for itself."""
+        if not self.config.group_rules:
+            return self.steering.current
+        for_all = (edit["changes"] for edit in self.steering.edits if edit["group"] is None)
+        changes = {name: value for each in for_all for name, value in each.items()}
+        config = self.config.replace(schedule=None, schedules={})
+        return config.steered(**changes).spelt_out(self.grouper.names)
+
     def observe(self, metric: float | torch.Tensor) -> None:
         """Tell a plateau schedule the latest validation metric. Other schedules ignore it."""
         if not hasattr(metric, "__float__"):
@@ -386,7 +403,9 @@ class Optimizer(torch.optim.Optimizer, Generic[OptionsT]):
     @property
     def effective_rates(self) -> list[float]:
         """Each group's rate with momentum's gain counted in, or NaN if the config declares none."""
-        return [float(self.config.theory.effective_rate(*now)) for now in self._next_steps()]
+        theories = (self.config.rule_of(group).theory for group in self.param_groups)
+        pairs = zip(theories, self._next_steps(), strict=True)
+        return [float(theory.effective_rate(*now)) for theory, now in pairs]
 
     @property
     def effective_lr(self) -> Any:
@@ -396,20 +415,24 @@ class Optimizer(torch.optim.Optimizer, Generic[OptionsT]):
     def own_rate(self, group: dict[str, Any], rate: float | None) -> Any:
         """A group's rate for the next step, if the optimizer sets that itself."""
         state: dict[str, Any] = next(filter(None, map(self.state.get, group["params"])), {})
-        return self.config.own_rate(SimpleNamespace(**{**group, "lr": rate}), state)
+        return self.config.rule_of(group).own_rate(SimpleNamespace(**{**group, "lr": rate}), state)
 
     def stability_limit(self, preconditioned: bool) -> float | None:
         """The sharpness of that kind above which the next step is unstable, if theory gives one."""
         theory, rates = self.config.theory, self.rates
-        if len(set(rates)) > 1 or not rates[0] or preconditioned != bool(theory.preconditioner):
+        alike = len(set(rates)) == 1 and not self.config.group_rules
+        if not (alike and rates[0]) or preconditioned != bool(theory.preconditioner):
             return None
         limit = float(theory.stability_limit(*next(self._next_steps())))
         return limit if math.isfinite(limit) else None
 
     def preconditioners(self) -> dict[torch.Tensor, torch.Tensor]:
         """What each parameter's step is divided by, for those that have taken one."""
-        declared, found = self.config.theory.preconditioner or second_moment_root, {}
+        found: dict[torch.Tensor, torch.Tensor] = {}
+        if self.config.group_rules and not self.config.preconditioned:
+            return found
         for group in self.param_groups:
+            declared = self.config.rule_of(group).theory.preconditioner or second_moment_root
             for param in (p for p in group["params"] if self.state.get(p, {}).get("step")):
                 divisor = declared(SimpleNamespace(**group), self.state[param])
                 if divisor is not None and divisor.shape == param.shape:
@@ -445,10 +468,10 @@ class Optimizer(torch.optim.Optimizer, Generic[OptionsT]):
             )
             self.backend.eval()
         for group in self.param_groups:
-            h = SimpleNamespace(**group)
+            h, rule = SimpleNamespace(**group), self.config.rule_of(group)
             for param in group["params"]:
                 if self.state.get(param) and param not in self.training_weights:
-                    self._swap(param, self.config.evaluation_weights(h, param, self.state[param]))
+                    self._swap(param, rule.evaluation_weights(h, param, self.state[param]))
 
     def _swap(self, param: torch.Tensor, weights: torch.Tensor | None) -> None:
         if weights is not None:
@@ -533,13 +556,17 @@ class Optimizer(torch.optim.Optimizer, Generic[OptionsT]):
         return f"{self.config!r} at step {self.steps_taken}{changes}"
 
     def _rows(self) -> list[tuple[str, str, str]]:
-        usual, rows = self.steering.current.hyperparameters(), []
+        rows = []
         self._follow_module()
         for group, steered in zip(self.param_groups, self.steering.group_states, strict=True):
+            rule = self.config.rule_of(group) if OWN_RULE in group else self.steering.current
+            usual = rule.hyperparameters()
             own = {k: group[k] for k, v in usual.items() if k != "fused" and group.get(k, v) != v}
             own.pop("lr", None)
             rate = steered.rate(group)
             options = [] if rate is None else [f"lr={rate:.3g}"]
+            if OWN_RULE in group:
+                options.insert(0, type(rule).__name__)
             options += [f"{name}={value!r}" for name, value in own.items()]
             names = self._names_in(group)
             more = f", and {len(names) - 40} more" if len(names) > 40 else ""

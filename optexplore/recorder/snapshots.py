@@ -103,7 +103,7 @@ def optimizer_as_data(opt: Any) -> dict[str, Any]:
     if is_ours(opt):
         from optexplore.optim.base import described
 
-        options = described(opt.steering.current)
+        options = described(opt.recorded_config())
     else:
         first = {**opt.defaults, **(opt.param_groups[0] if opt.param_groups else {})}
         options = {k: v for k, v in first.items() if k not in ("params", "param_names")}

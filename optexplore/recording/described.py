@@ -271,12 +271,13 @@ class DescribedTrainer(Trainer):
         named, groups = _tensors(self.model), []
         for members, options in zip(self.groups, self.task.group_options, strict=True):
             # A shape stands for a parameter that is not the model's, such as an old head's.
-            params = [
+            held = [
                 (each, named[each]) if isinstance(each, str) else nn.Parameter(torch.zeros(each))
                 for each in members
             ]
-            groups.append({"params": params, **options})
-        opt = config.build(groups, self.setup.planned_steps, self.steps_per_epoch)
+            groups.append({"params": held, **options})
+        params = self.model if config.group_rules else groups
+        opt = config.build(params, self.setup.planned_steps, self.steps_per_epoch)
         for steered in opt.steering.group_states:
             steered.outside = self.overrides.schedule is None
         if self.task.start.get("framework") != "Lightning":  # which clips in the groups' order

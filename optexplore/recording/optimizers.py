@@ -65,7 +65,7 @@ def config_for(opt: Any, rate: float | None, clip: list[float | None]) -> Optimi
     """That of an optimizer which has been loaded."""
     limits = {k: v for k, v in zip(LIMITS, clip, strict=True) if v}
     if is_ours(opt):
-        config: OptimizerConfig = opt.steering.current
+        config: OptimizerConfig = opt.recorded_config()
         return config.replace(**limits, **({"lr": rate} if rate else {}))
     if isinstance(opt, torch.optim.Optimizer) and opt.param_groups:
         with contextlib.suppress(Exception):

@@ -113,6 +113,10 @@ class Edit:
     optimizer: OptimizerConfig | None = None
     overrides: dict[str, Any] = field(default_factory=dict)
 
+    def spelt_out(self, names: Mapping[torch.Tensor, str]) -> "Edit":
+        """The same edit, with no predicate in its optimizer's groups."""
+        return replace(self, optimizer=self.optimizer.spelt_out(names)) if self.optimizer else self
+
     def __str__(self) -> str:
         if self.overrides == RESTART:
             return "the script restarted"

@@ -20,7 +20,7 @@ from ..files import PathLike
 from ..optim import registry
 from ..optim.base import OptimizerConfig
 from ..optim.registry import OptimizerLike, Optimizers
-from ..optim.steering import check_changes, select
+from ..optim.steering import select
 from ..optim.wrapper import Optimizer
 from ..plots.style import Figure, blank, colour, to_figure
 from ..plots.training import training_layout, training_traces
@@ -309,8 +309,7 @@ class Run:
         asked = {name: changes.pop(name) for name in own if name in changes}
         overrides = edits.checked(asked, self.step)
         if overrides and changes:  # so that a refusal leaves no half of the change behind
-            now = self.optimizer.steering.current
-            now.replace(**check_changes(now, changes, self.step))
+            self.optimizer.steering.checked(self.optimizer.param_groups, group, changes)
         if overrides := {name: value for name, value in overrides.items() if value != []}:
             timeline.edit(Edit(self.step, overrides=overrides))
         if changes:

@@ -86,16 +86,17 @@ def edit_as_saved(edit: Edit) -> SavedEdit:
 def log_of(timeline: Timeline, environment: Environment, valid: str | None) -> Log:
     """`valid` is the fingerprint of the validation data, which is too slow to take every time."""
     task, losses = timeline.trainer.task, timeline.history.columns["loss"].values
+    names = timeline.trainer.opt.grouper.names
     began = timeline.origin and SavedOrigin(code=timeline.origin.code, step=timeline.origin.step)
     if began and isinstance(task, ReplayTask):
         began.recorded, began.by_calls, began.recording = True, task.by_calls, task.recording
     return Log(
         task=task_as_saved(timeline.trainer, valid),
-        optimizer=described(timeline.config),
+        optimizer=described(timeline.config.spelt_out(names)),
         setup=SavedSetup(**asdict(timeline.trainer.setup)),
         environment=environment,
         began=began,
-        edits=list(map(edit_as_saved, timeline.edits)),
+        edits=[edit_as_saved(edit.spelt_out(names)) for edit in timeline.edits],
         loss=losses[-1] if losses and math.isfinite(losses[-1]) else None,
         **{k: getattr(timeline, k) for k in ("step", "applied", "ends", "diverged_at", "doubt")},
     )
@@ -173,6 +174,9 @@ def opened(path: PathLike) -> Iterator[tuple[list[SavedRun], int]]:
 # %% ../../nbs/runs/saving.ipynb #7b25a32b
 def config_from(saved: dict[str, Any], given: list[OptimizerConfig], path: Path) -> OptimizerConfig:
     options = {key: value for key, value in saved.items() if key not in ("name", "_target_")}
+    known = [*given, *(own for config in given for own in config.group_rules.values())]
+    if groups := options.get("groups"):
+        options["groups"] = [_group_from(group, known, path) for group in groups]
     for candidate in given:
         target = candidate.to_dict().get("_target_")
         if (candidate.name, target) == (saved["name"], saved.get("_target_")):
@@ -180,13 +184,19 @@ def config_from(saved: dict[str, Any], given: list[OptimizerConfig], path: Path)
                 return candidate
             return type(candidate)(**options)
     try:
-        return registry.optimizer(saved)
+        return registry.optimizer(saved | options)
     except OptexploreError as error:
         raise OptexploreError(
             f"{path} used the optimizer {saved['name']!r}, which cannot be made here. {error} "
             "Or pass it: Run.load(path, optimizer=...).",
             "optimizer",
         ) from None
+
+
+def _group_from(saved: Any, given: list[Any], path: Path) -> Any:
+    if isinstance(saved, dict) and isinstance(own := saved.get("optimizer"), dict):
+        return saved | {"optimizer": config_from({"name": None, **own}, given, path)}
+    return saved
 
 
 def task_for(saved: SavedRun, given: Task | str | None) -> Task:
@@ -316,8 +326,9 @@ class Loader:
         timeline.step, timeline.applied, timeline.stale = last.step, last.edits, True
         timeline.diverged_at = log.diverged_at if last.step == log.step else None
         for index, edit in enumerate(edits):
-            config = timeline.config_after(index).bare()
-            config.replace(**check_changes(config, edit.changes, 0))
+            config = timeline.config_after(index)
+            if not config.group_rules:  # whose changes are checked as they are made
+                config.bare().replace(**check_changes(config.bare(), edit.changes, 0))
         if not self.by_calls:
             timeline.settled()
         return timeline

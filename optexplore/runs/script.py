@@ -87,6 +87,7 @@ def opening(task: Task, timelines: list[Timeline]) -> list[str]:
 def steps_of(timeline: Timeline, device: torch.device) -> list[str]:
     """The lines that end with `run` at the timeline's present step."""
     setup, edits, lines = timeline.trainer.setup, timeline.edits[: timeline.applied], []
+    names = timeline.trainer.opt.grouper.names
     if timeline.diverged_at is not None:
         edits = [edit for edit in timeline.edits if edit.step <= timeline.diverged_at]
     usual = {"accumulate": 1, "precision": "fp32", "deterministic": False, "compile": False}
@@ -99,13 +100,13 @@ def steps_of(timeline: Timeline, device: torch.device) -> list[str]:
         done = min(timeline.origin.step, timeline.step, *(edit.step for edit in edits))
         lines.append(f"run = make_run().fork(at={done})")
     else:
-        lines.append(f"config = {to_code(timeline.config)}")
+        lines.append(f"config = {to_code(timeline.config.spelt_out(names))}")
         lines.append(f"run = {call('ox.Run', 'task', 'config', **options, device=device.type)}")
     lines += [f"run.extend({after - before})" for before, after in pairwise(timeline.ends)]
     for step, together in groupby(edits, key=lambda edit: edit.step):
         if step > done:
             lines.append(f"run.advance({step - done})")
-        lines += map(_edit_line, together)
+        lines += [_edit_line(edit.spelt_out(names)) for edit in together]
         done = step
     if timeline.step == timeline.ends[-1] or timeline.diverged_at is not None:
         lines.append("run.advance()")

@@ -87,9 +87,9 @@ class Timeline:
             if edit.group is None:
                 changes = {} if edit.optimizer else changes | edit.changes
         try:
-            return config.replace(**changes) if changes else config
+            return config.steered(**changes) if changes else config
         except OptexploreError:  # a schedule that refuses this value as its base
-            return config.bare().replace(**changes)
+            return config.replace(schedule=None, schedules={}).steered(**changes)
 
     def overrides_after(self, edits: int) -> Overrides:
         changes = (edit.overrides for edit in self.edits[:edits] if edit.overrides)

@@ -51,6 +51,8 @@ def _footprint(
     """About how many bytes a step touches, or why the trial cannot be in a lane."""
     if type(trial.config).rule is None:
         return "the optimizer has no rule"
+    if trial.config.group_rules:
+        return "a group has its own rule"
     if not trial.config.batchable:
         return "the rule sums over the model or takes eigenvectors"
     if extras := [name for name in EXTRAS if trial.config.extra(name)]:

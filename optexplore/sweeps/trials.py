@@ -22,7 +22,6 @@ from ..errors import OptexploreError, brief, pair, suggest, whole
 from ..optim import registry
 from ..optim.base import OptimizerConfig
 from ..optim.config import Config, Knob, unknown_option
-from ..optim.groups import Group
 from ..problems.data import Source
 from ..problems.task import Task
 from ..runs import checks
@@ -35,19 +34,21 @@ Search = Iterable[str] | Mapping[str, tuple[float, float] | None]
 MAX_TRIALS = 100_000
 _BATCH_SIZE = Knob("Examples per batch", 8, 256, "log", name="batch_size", kind="int")
 
-# %% ../../nbs/sweeps/trials.ipynb #9a7ba39c
+# %% ../../nbs/sweeps/trials.ipynb #cdb09606
+def _own_knobs(config: OptimizerConfig) -> dict[str, Knob]:
+    alias = {"momentum": config.knobs[config.momentum_knob]} if config.momentum_knob else {}
+    wholes = {k.field: replace(k, name=k.field, kind="other") for k in config.knobs.values()}
+    return {**wholes, **alias, **config.knobs}
+
+
 def knobs_of(config: OptimizerConfig) -> dict[str, Knob]:
     """Everything that a setting can name."""
-    alias = {"momentum": config.knobs[config.momentum_knob]} if config.momentum_knob else {}
     scheduling = {f"schedule.{name}": knob for name, knob in config.schedule.knobs.items()}
-    wholes = {k.field: replace(k, name=k.field, kind="other") for k in config.knobs.values()}
-    own = {**wholes, **alias, **config.knobs}
-    grouped = {
-        f"groups.{group.label}.{name}": knob
-        for group in config.groups
-        for name, knob in (own | {"lr_mult": group.knobs["lr_mult"]}).items()
-    }
-    return {**own, **scheduling, **grouped, "batch_size": _BATCH_SIZE}
+    grouped: dict[str, Knob] = {}
+    for group in config.groups:
+        own = _own_knobs(group.optimizer or config) | {"lr_mult": group.knobs["lr_mult"]}
+        grouped |= {f"groups.{group.label}.{name}": knob for name, knob in own.items()}
+    return {**_own_knobs(config), **scheduling, **grouped, "batch_size": _BATCH_SIZE}
 
 
 def knob_for(config: OptimizerConfig, name: str) -> Knob:
@@ -76,9 +77,10 @@ def task_arguments(setting: Setting) -> Setting:
 
 def _regrouped(config: OptimizerConfig, name: str, value: Any) -> OptimizerConfig:
     label, _, option = name.removeprefix("groups.").rpartition(".")
-    option = config.momentum_knob or option if option == "momentum" else option
     groups = {group.label: group for group in config.groups}
-    groups[label] = Group(**groups[label].to_dict() | {option: value})
+    if option == "momentum":
+        option = (groups[label].optimizer or config).momentum_knob or option
+    groups[label] = groups[label].replace(**{option: value})
     return config.replace(groups=list(groups.values()))
 
 

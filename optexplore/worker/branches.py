@@ -372,7 +372,7 @@ class RunBranch(LiveBranch):
         is_present = step >= self.step and not line.stale
         count = line.applied if step >= self.step else sum(e.step <= step for e in line.edits)
         config, steering = line.config_after(count), line.trainer.opt.steering
-        current = steering.current if is_present else line.with_changes(config.bare(), count)
+        current = steering.current if is_present else line.with_changes(config, count).bare()
         rates = rates_in_words([line.trainer.opt.rates]) if is_present else ""
         if not self.follows_script(step):
             title = rate_title(config, steering.clock)

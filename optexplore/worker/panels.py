@@ -148,7 +148,7 @@ class SharpnessPanel(Panel):
 
     @property
     def preconditioned(self) -> bool:
-        return self.branch.run.config.theory.preconditioner is not None
+        return self.branch.run.config.preconditioned
 
     def due(self, running: bool) -> bool:
         return self._next_step(running) is not None

@@ -29,6 +29,10 @@ OPTIMIZERS |= {
         lr=0.01, schedule="cosine", clip_norm=0.1, decay_bias_and_norm=False
     ).build(m, 20),
     "muon": lambda m: ox.Muon().build(m),
+    "two-rules": lambda m: ox.AdamW(
+        schedule="cosine",
+        groups=[ox.Group(lambda name, p: p.ndim == 2, optimizer=ox.Lion(lr=0.01))],
+    ).build(m, 20),
     "schedule-free": lambda m: ox.ScheduleFreeAdamW().build(m),
 }
 

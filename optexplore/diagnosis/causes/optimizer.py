@@ -22,10 +22,12 @@ from ...runs.run import Run
 # %% ../../../nbs/diagnosis/causes/optimizer.ipynb #cd6026e0
 def _setting(run: Run, name: str) -> float:
     """The highest value of a live hyperparameter over the groups, or 0 if there is none."""
-    knob, opt = run.config.knobs.get(name), run.optimizer
-    if not (knob and knob.live and knob.kind == "float"):
-        return 0.0
-    return max((opt.get(name, group) or 0.0 for group in range(len(opt.param_groups))), default=0.0)
+    opt, values = run.optimizer, [0.0]
+    for index, group in enumerate(opt.param_groups):
+        knob = opt.config.rule_of(group).knobs.get(name)
+        if knob and knob.live and knob.kind == "float":
+            values.append(opt.get(name, index) or 0.0)
+    return max(values)
 
 # %% ../../../nbs/diagnosis/causes/optimizer.ipynb #a15d9274
 def adam_instability(case: Case) -> Fault | None:
