@@ -31,7 +31,7 @@ class Meter:
 
     def __init__(self, opt: torch.optim.Optimizer, folder: Path) -> None:
         self.opt, self.steering, self.step = opt, ScriptSteering(), 0
-        self.steered = self.steering.of(opt)
+        self.steered = self.steering.about_to_step(opt)
         self.steered.look(opt)
         writer, self._guard = BranchWriter(folder, 0), Guard(self._stop)
         start = {"kind": "start", "origin": writer.origin, "time": time.time(), "step": 0}
@@ -58,7 +58,7 @@ class Meter:
         if self._hooks:
             while self._hooks:
                 self._hooks.pop().remove()
-            self._in_step.close()
+            self._end_failed_step()
             self.out.put({"kind": "end", "step": self.step, "error": ""})
             self.out.release(self._copies.streams, wait=True)
             self.out.close()
@@ -74,8 +74,15 @@ class Meter:
             self.out.put(StepNumbers(step, known))
             self.out.release(self._copies.streams)
 
+    def _end_failed_step(self) -> None:
+        """A step that raised never reached the second hook."""
+        self.steered.was_cut_short = True
+        self._in_step.close()
+        self.steered.was_cut_short = False
+
     def _before(self, opt: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        self._in_step.close()  # still open if the last step raised
+        self._end_failed_step()
+        self.steering.about_to_step(opt)
         self._began += self.steering.wait(self.step, self.out.put)
         self.steering.answer_requests(self.step, self.out.put)
         self._row = {"lr": self.steered.groups[0].get("lr")}

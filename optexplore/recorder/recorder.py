@@ -78,6 +78,7 @@ class Recorder:
     """What `ox.record` returns. It is also a context manager."""
 
     steps = 0  # how many it had, once it is closed
+    origin = ""  # which tells its run from any other in the folder
     objects: Mapping[int, Any] = MappingProxyType({})  # a steered script's models and optimizers
     _hooks: CallHooks | None = None
 
@@ -97,6 +98,7 @@ class Recorder:
                 raise
             self._stop(error)
             return
+        self.origin = writer.origin
         self._out = BackgroundWriter(writer, self._guard, ScriptSteering() if steer else None)
         with self._guard:
             about |= {"rank": rank, "world": world, "steer": steer, "every": int(options.every)}

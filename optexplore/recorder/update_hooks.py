@@ -157,7 +157,11 @@ class UpdateHooks:
     # An optimizer's step
 
     def _before_step(self, opt: Any, args: Any, kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self.measuring.stopped or not self.listener.is_open:
+        if torch.compiler.is_compiling() or not self.listener.is_open:
+            return None
+        if self.measuring.stopped:  # the steered settings stay in force all the same
+            if (steering := self.steps.out.steering) and self._step is None:
+                steering.close()
             return None
         if not self.listener.is_listening():
             return self._step_within(opt)
@@ -286,7 +290,7 @@ class UpdateHooks:
         """Apply what a dashboard has asked for, giving what it replaces. `scaler` may be `opt`."""
         steps = self.steps
         with no_modes():
-            steered = steering.of(opt)
+            steered = steering.about_to_step(opt)
             steps.wait_if_paused()
             steered.own_limits = {f"clip_{k}": steps.clipped.get(k) for k in ("norm", "value")}
             steering.answer_requests(steps.next_of(opt), steps.out.put)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['place_of', 'frozen_sentence', 'Stage', 'Script']
 
-# %% ../../nbs/recording/script.ipynb #d2dae1c4
+# %% ../../nbs/recording/script.ipynb #34adb736
 import math
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -19,6 +19,7 @@ from torch import nn
 from ..aliases import Curves
 from ..optim.base import OptimizerConfig
 from ..recorder.calls import Call, Piece
+from ..recorder.steering import steered_rate
 from .batches import PlainSteps
 from .index import Checkpoint, StepIndex, spans_of
 from ..store.folder import Event
@@ -89,8 +90,10 @@ class Script:
             steered, own_then = next(earlier, (nothing, nothing))
             groups.append(group | {k: v for k, v in own.items() if k in group})
             for name in own_then.keys() & own.keys() & group.keys():
-                scale = own["lr"] / own_then["lr"] if name == "lr" and own_then["lr"] else None
-                groups[-1][name] = steered[name] if scale is None else steered[name] * scale
+                value = steered[name]
+                if name == "lr" and own_then["lr"]:
+                    value = steered_rate(own["lr"], value, own_then["lr"])
+                groups[-1][name] = value
         if limits and about.get("unsteered"):
             limits = then.get("limits", limits)
         return about | {"groups": groups, "limits": limits}

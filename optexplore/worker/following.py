@@ -108,12 +108,12 @@ class ScriptSession(Session):
             if script.diagnosis:
                 self.diagnose()
 
-    def state_to_load(self, folder: Path) -> tuple[BranchState, str]:
-        """The state on screen, for the objects of the script that wrote `folder`, and its name."""
-        latest = self.folders[folder].branches[-1]
-        run, step = self.run, self.tree.shown
-        if self.tree.branch.root is not latest or step < latest.past.line[-1].steps.start:
+    def state_to_load(self, origin: str) -> tuple[BranchState, str]:
+        """The state on screen, for the objects of the script with that `origin`, and its name."""
+        self.refresh()
+        if self.standing().script != origin:
             raise OptexploreError("Only this cell's latest run and its branches can be loaded.")
+        run, step = self.run, self.tree.shown
         run, self.running = run.fork(min(step, run.step)), False
         return state_of_run(run), f"step {run.step:,} of “{self.names()[self.active]}”"
 
@@ -167,10 +167,11 @@ class ScriptSession(Session):
         return row._replace(settings={k: own[k] for k in self._differing if k in own})
 
     def standing(self) -> Standing:
-        script, first = self.script_branch, next(iter(self.folders.values())).branches[-1]
+        script, root = self.script_branch, self.tree.branch.root
         standing = self._standing_of(script) if script else super().standing()
-        has_ended = self.tree.branch.root is first and not first.is_live
-        standing.can_load = has_ended and standing.can_fork
+        if isinstance(root, ScriptBranch) and standing.can_fork and not root.is_live:
+            is_of_last_start = self.tree.shown >= root.past.line[-1].steps.start
+            standing.script = root.link.origin if is_of_last_start else ""
         return standing
 
     def _standing_of(self, script: ScriptBranch) -> Standing:
@@ -194,7 +195,7 @@ class ScriptSession(Session):
             answer = link.status.get("refused") or link.status.get("answer")
             standing.note = "Waiting for the script's next step…" if link.asked else answer or ""
             if script.step and link.status and not standing.targets:
-                standing.note = "Only an optimizer's settings can be steered."
+                standing.note = "Updates by hand, or in a compiled step, cannot be steered."
         elif standing.can_fork:
             standing.forks_at, why_not = script.earliest, script.why_not_steerable
             standing.note = (

@@ -50,8 +50,9 @@ def _in_order(path: Path) -> list[Any]:
 def runs_in(path: Path, depth: int = 3) -> list[Path]:
     """The recordings and logs at a path, or up to `depth` folders below it."""
     with contextlib.suppress(OSError):
-        if path.is_file() or (path / HEADER).exists() or logs.log_in(path):
-            return [path]
+        if path.is_file() or logs.log_in(path) or (path / HEADER).exists():
+            others = (header.parent for header in path.glob(f"*/{HEADER}"))
+            return [path, *sorted(others, key=_in_order)]
         inner = [each for each in path.glob("[!.]*/") if each.is_dir()] if depth else []
         return [run for each in sorted(inner, key=_in_order) for run in runs_in(each, depth - 1)]
     return []
@@ -293,7 +294,8 @@ class ScriptBranch(LiveBranch):
         was_steered = any(edit.changes and edit.step <= past.start["step"] for edit in self.edits)
         if restarts and was_steered and "_target_" in self.about:
             restarts.append("What was steered before that no longer applies.")
-        return [" ".join(restarts), *past.remarks] if restarts else past.remarks
+        news = [" ".join(restarts)] if restarts else []
+        return [*news, *past.remarks]
 
     # Its replay
 

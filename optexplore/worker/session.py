@@ -83,7 +83,7 @@ class Standing:
     news: list[str] = field(default_factory=list)
     safe_step: int | None = None  # to go back to, after a divergence
     needs_trust: bool = False
-    can_load: bool = False  # into the objects of the first script, which has ended
+    script: str = ""  # the origin of the ended script whose objects could take this state
 
 
 @dataclass

@@ -171,7 +171,7 @@ def test_the_magic_over_a_plain_loop_a_gan_and_lightning(tmp_path):
         lab.press("Start")
         expect(lab.text("a branch · finished")).to_be_visible()
         lab.press("Load into my model")
-        expect(lab.text("Your model and optimizer are now at")).to_be_visible()
+        expect(lab.text("into model. The optimizer")).to_be_visible()
         output("good: True")
         lab.press("Undo")
         output("good: False")

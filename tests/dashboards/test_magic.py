@@ -11,7 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from recording.loops import alike, batches, loss_fn, mlp
 
 import optexplore as ox
-from optexplore.recording.handover import load_into, state_of_run
+from optexplore.recording.handover import load_into, rates_of, state_of_run
 
 CELL = """
 for step, batch in enumerate(data):
@@ -48,14 +48,14 @@ def test_a_cell_keeps_its_bits_its_errors_and_its_value(monkeypatch, tmp_path):
     first = shell.user_ns["first"]
     assert settle(first).status == "interrupted" and not first.problem.text
     first.rewind(0)
-    first.load()
+    first.load(), first.load()
     assert not opt.state and not alike(model, twin)
-    first.notice.button.click()
+    first.loaded.button.click()
     assert alike(model, twin) and opt.state[model[0].weight]["step"] == 12
     first.load()
     train(model, opt, data[:1])
-    first.notice.button.click()  # too late: it would throw that step away
-    assert opt.state[model[0].weight]["step"] == 1 and not first.notice.text
+    first.loaded.button.click()  # too late: it would throw that step away
+    assert opt.state[model[0].weight]["step"] == 1 and not first.loaded.text
     first.close()
     assert shell.run_cell_magic("explore", "second", "x = 3\nx + 1") == 4
     second = shell.user_ns["second"]
@@ -67,6 +67,18 @@ def test_a_cell_keeps_its_bits_its_errors_and_its_value(monkeypatch, tmp_path):
     for line in ("--too x", "--budget-gb lots", "a-b"):
         with pytest.raises(UsageError):
             shell.run_cell_magic("explore", line, "1")
+
+
+def test_a_branch_at_the_end_is_loaded_with_the_rate_that_comes_next(tmp_path):
+    opt = torch.optim.SGD((model := mlp()).parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(opt, 4, 0.1)
+    with ox.record(folder=tmp_path, steer=True) as rec:
+        for batch in batches(8):
+            train(model, opt, [batch]), scheduler.step()
+    run, final = ox.load_recording(tmp_path).replay(), rates_of(rec.objects)
+    for scale in (1, 0.5, 0.5):
+        load_into(rec.objects, state_of_run(run.fork(2, lr_scale=scale).advance()), final)
+        assert opt.param_groups[0]["lr"] == pytest.approx(0.001 * scale)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +99,7 @@ def test_training_on_from_a_loaded_branch_is_training_that_branch(tmp_path, make
     with ox.record(folder=tmp_path, steer=True) as rec:
         train(model, opt, data[:10])
     fork = ox.load_recording(tmp_path).replay().fork(at=0, lr_scale=0.5).advance()
-    undo = load_into(rec.objects, state_of_run(fork))
+    undo = load_into(rec.objects, state_of_run(fork), rates_of(rec.objects))
     assert alike(train(model, opt, data[10:]), train(*begin(0.01), data))
     undo()
     assert alike(train(model, opt, data[10:]), train(*begin(0.02), data))

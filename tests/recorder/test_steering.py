@@ -70,6 +70,61 @@ def test_a_new_rate_is_the_next_steps_and_a_fork_can_do_without_it(tmp_path, scr
         assert run.fork(at, later_edits=False).advance().history.lr.tolist() == pytest.approx(rates)
 
 
+@pytest.mark.parametrize("script", ["warm-up by hand", "our schedule"])
+def test_a_rising_schedule_takes_no_rate_above_what_anyone_chose(tmp_path, script):
+    own = moves(script, tmp_path / "own")
+    steered = moves(script, tmp_path / "steered", {1: {"lr": (typed := 1.4 * own[1])}})
+    assert steered[1:4] == pytest.approx([max(typed, rate) for rate in own[1:4]])
+    assert ox.load_recording(tmp_path / "steered").replay().exact
+
+
+@pytest.mark.parametrize("then", ["rebuilt", "another", "ended", "recording lost"])
+def test_a_lowered_rate_does_not_come_back(tmp_path, then, recwarn):
+    weight = one_weight()
+    first = opt = torch.optim.SGD([weight], 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(opt, 100)
+
+    def move():
+        before = weight.item()
+        opt.zero_grad(), weight.sum().backward(), opt.step(), scheduler.step()
+        return before - weight.item()
+
+    with ox.record(folder=tmp_path, steer=True) as rec:
+        if then == "another":  # the sliders are for the one in use
+            move()
+            opt = torch.optim.SGD([weight, one_weight()], 0.1)
+            [move() for _ in range(25)]
+        rec._out.steering.hear({"lr": 0.001})
+        assert move() == pytest.approx(0.001)
+        if then == "rebuilt":
+            opt = torch.optim.SGD([weight], 0.1)
+        elif then == "recording lost":
+            rec._stop(OSError("No space left on device"))
+        elif then == "ended":
+            rec.close()
+        assert [move(), move()] == pytest.approx([0.001] * 2) and first
+
+
+def test_what_would_break_a_sparse_step_is_refused(tmp_path):
+    opt = torch.optim.SGD((table := torch.nn.Embedding(4, 2, sparse=True)).parameters(), 0.1)
+    with ox.record(folder=tmp_path, steer=True) as rec:
+        for request in ({"weight_decay": 0.1}, {"clip_norm": 1}):
+            rec._out.steering.hear(request)
+            opt.zero_grad(), table(torch.arange(2)).sum().backward(), opt.step()
+    assert ox.load_recording(tmp_path).events.text.str.contains("sparse gradients").sum() == 2
+
+
+def test_a_rate_that_is_set_after_an_interrupted_step_stands(tmp_path):
+    meter = Meter(opt := torch.optim.SGD([one_weight()], lr=0.1), tmp_path)
+    meter.set(lr=0.05)
+    with pytest.raises(ZeroDivisionError):
+        opt.step(lambda: 1 / 0)
+    opt.param_groups[0]["lr"] = 1e-4
+    opt.step()
+    assert opt.param_groups[0]["lr"] == 1e-4
+    meter.close()
+
+
 def test_a_rate_that_the_schedule_has_passed_is_not_raised(tmp_path):
     steered = moves("exponential", tmp_path, {4: {"lr": 0.02, "was": 0.025}})
     assert steered == pytest.approx([0.1 / 2**step for step in range(8)])
