@@ -147,7 +147,7 @@ class KernelMonitor(Monitor):
         is_running = report.standing.state.startswith("running") and not report.running
         self._running_since = (self._running_since or time.monotonic()) if is_running else None
         waited = self._running_since and time.monotonic() - self._running_since > 5
-        if waited and not self.view.curves.hears_while_busy:
+        if waited and not self.page.hears_while_busy:
             self.advice.say(BUSY_NOTE)
         else:
             super().advise(report)

@@ -101,12 +101,14 @@ function render({ model, el }) {
   });
   const pong = () => model.send("pong");
   model.on("change:ping", pong);
-  pong(); // a ping may have come before this page did
+  // A ping may have come before this page did, or before the subshell that gets past a running cell.
+  const greeting = setTimeout(pong, 1500);
   keepListening(model);
   const stop = keepAccessible(el);
   return () => {
     clearInterval(timer);
     model.off("change:ping", pong);
+    clearTimeout(greeting);
     kernel?.statusChanged.disconnect(look);
     stop();
   };

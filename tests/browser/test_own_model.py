@@ -100,7 +100,7 @@ def test_watching_a_loop_in_a_busy_cell(tmp_path, subshells):
         lab.open("start.ipynb")
         lab.run_cell(0), lab.run_cell(1)
         wait_for(lambda: lab.step() > 500 and len(lab.drawn()[0]["y"]) > 400)
-        assert lab.page.get_by_text("set commsOverSubshells").count() == (not subshells)
+        expect(lab.page.get_by_text("set commsOverSubshells")).to_have_count(int(not subshells))
         if subshells:
             lab.type("Learning rate", "0.5")
             expect(lab.text("steered to [0.5]")).to_be_visible()

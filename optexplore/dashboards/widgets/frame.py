@@ -105,7 +105,7 @@ class PageAgent(WidgetWithId):
     ping = traitlets.Int().tag(sync=True)
     patience = 0.0  # seconds between frames while it does not answer: none, until there is a page
     _pinged_at = _drawn_at = 0.0
-    _is_waiting = False
+    hears_while_busy = _is_waiting = False
 
     _esm = "\n".join(static(f"{name}.js") for name in ("listen", "pictures", "dashboard"))
 
@@ -128,8 +128,8 @@ class PageAgent(WidgetWithId):
 
     def _hear(self, _: object, message: object, buffers: object) -> None:
         if message == "pong":  # which a busy cell can hold up, unless it comes by a subshell
-            on_main = threading.current_thread() is threading.main_thread()
-            self._is_waiting, self.patience = False, 2.0 if on_main else 20.0
+            self.hears_while_busy = threading.current_thread() is not threading.main_thread()
+            self._is_waiting, self.patience = False, 20.0 if self.hears_while_busy else 2.0
             self.on_answer()
 
 # %% ../../../nbs/dashboards/widgets/frame.ipynb #5b472462

@@ -10,7 +10,6 @@ import base64
 import functools
 import html
 import json
-import threading
 import uuid
 from collections.abc import Callable, Sequence
 from importlib.resources import files
@@ -110,7 +109,6 @@ class Plot(WidgetWithId):
         figure = {"data": [], "layout": self._layout}
         super().__init__(library=library().model_id, label=label, figure=figure)
         self.handlers = {"click": on_click, "zoom": on_zoom, "drag": on_drag, "pick": on_pick}
-        self.hears_while_busy = False  # whether the browser's messages get past a running cell
         self.on_msg(self._receive)
 
     def show(self, data: list[Spec], figure_layout: Spec, view: str = "") -> None:
@@ -134,7 +132,6 @@ class Plot(WidgetWithId):
         self.answered = self.answered | {control: value, "count": self.answered.get("count", 0) + 1}
 
     def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
-        self.hears_while_busy = threading.current_thread() is not threading.main_thread()
         if message["event"] == "library":  # the page does not know the widget that carries it
             self.send("library", [plotly_js()])
         elif handler := self.handlers.get(message["event"]):

@@ -192,14 +192,9 @@ function render({ model, el }) {
   // Lab swaps the theme's stylesheet in after it sets those attributes.
   const restyled = (event) => event.target.rel === "stylesheet" && refresh(true);
   document.addEventListener("load", restyled, true);
-  // How the kernel receives this tells it whether our messages get past a running cell. It waits,
-  // because the subshell that would carry it starts a moment after the widget does.
-  const greeting = setTimeout(() => send("shown"), 1500);
-
   return () => {
     gone = true;
     remove();
-    clearTimeout(greeting);
     player.pause();
     race.stop();
     joinClock(null);
