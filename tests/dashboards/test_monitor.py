@@ -98,6 +98,28 @@ def test_what_is_shown_is_what_is_there_now(tmp_path):
         session.diagnose()
 
 
+def test_a_restart_is_told_with_the_steering_that_it_dropped(tmp_path):
+    model = mlp()
+    for request in ({"lr": 0.001}, None):
+        opt = torch.optim.SGD(model.parameters(), 0.1)
+        with ox.record(folder=tmp_path, steer=True) as rec:
+            rec._out.steering.hear(request)
+            for batch in batches(10):
+                opt.zero_grad(), loss_fn(model, batch).backward(), opt.step()
+    (news,) = seen(ScriptSession([tmp_path], {})).warnings
+    assert "resumed at step 10" in news and "no longer applies" in news
+
+
+def test_lightnings_logs_are_listed_with_their_own_steps(tmp_path):
+    for version, score in enumerate((0.7, 0.9)):
+        (folder := tmp_path / f"version_{version}").mkdir()
+        (folder / "metrics.csv").write_text(f"step,loss,val_acc\n49,2,\n99,1,{score}\n")
+    report = seen(ScriptSession([tmp_path], {}))
+    assert [row.result for row in report.branches] == ["70.0%", "90.0%"]
+    assert report.branches[1].rank < report.branches[0].rank
+    assert report.numbers == {"training loss": "1", "accuracy at step 99": "70.0%"}
+
+
 def test_a_cure_is_a_branch_by_the_same_measure_in_another_colour(tmp_path):
     regression(tmp_path, 0.1, clears=False, logs=True)
     session = ScriptSession([tmp_path], {})
