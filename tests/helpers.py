@@ -1,4 +1,6 @@
+import builtins
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,18 @@ def reference(name):
 
 def refuses(pattern):
     return pytest.raises(ox.OptexploreError, match=pattern)
+
+
+def run_alone(code):
+    """The names that some code defines, if it imports only torch and Python's own library."""
+
+    def only_torch(name, *arguments):
+        assert name.partition(".")[0] in {"torch", *sys.stdlib_module_names}, name
+        return __import__(name, *arguments)
+
+    names = {"__name__": "alone", "__builtins__": vars(builtins) | {"__import__": only_torch}}
+    exec(code, names)
+    return names
 
 
 def small_model(dtype=torch.float64):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NotAnOptimizer', 'OptimizerConfig', 'described']
 
-# %% ../../nbs/optim/base.ipynb #af0fa981
+# %% ../../nbs/optim/base.ipynb #4d7b57f5
 import html
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -15,6 +15,7 @@ from pydantic import PrivateAttr
 from ..errors import OptexploreError
 from .options import OptimizerOptions, rate_tensors
 from .param_groups import Params
+from .standalone.optimizer import code_for
 from .theory import Theory
 from .wrapper import Optimizer
 
@@ -68,6 +69,13 @@ class OptimizerConfig(OptimizerOptions):
         has `torch.compile` make the update one pass, which takes some seconds at first.
         """
         return Optimizer(self, params, total_steps, steps_per_epoch, compile)
+
+    def to_code(self) -> str:
+        """The source of `make_optimizer(model, steps) -> (optimizer, scheduler)`, for torch alone.
+
+        A schedule that counts epochs adds a third argument, `steps_per_epoch`.
+        """
+        return code_for(self)
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -221,13 +221,14 @@ class Run:
         """
         export_weights(self.timeline.settled(), path, frozen)
 
-    def to_script(self, plain: bool = False) -> str:
+    def to_script(self, plain: bool = False, data: bool = False) -> str:
         """A program that repeats this run, edits included.
 
         With `plain=True` it needs only torch. What torch alone cannot repeat is then refused.
+        It holds your training examples only with `data=True`.
         """
         if plain:
-            return plain_script_for(self.timeline)
+            return plain_script_for(self.timeline, data)
         return script_for(self.task, self.timeline, self.device)
 
     def plot(self) -> Figure:

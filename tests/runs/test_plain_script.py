@@ -1,6 +1,5 @@
 """`to_script(plain=True)`: programs that are run without optexplore, and set beside their runs."""
 
-import builtins
 import subprocess
 import sys
 from collections import OrderedDict
@@ -8,31 +7,27 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch
-from helpers import refuses
+from helpers import refuses, run_alone
 from tasks import Augmented, Awkward, X, Y, awkward_run
 from torch import nn
 
 import optexplore as ox
 
-IN_TORCH = "sgd adam adamw adagrad rmsprop adadelta adamax nadam radam".split()  # noqa: SIM905
-
-
-def only_torch(name, *arguments):
-    assert name.partition(".")[0] in {"torch", *sys.stdlib_module_names}, name
-    return __import__(name, *arguments)
-
 
 def check(run, rtol=1e-5, **filled_in):
     """The program gets the run's losses and weights, once just those functions are filled in."""
-    script = run.to_script(plain=True)
+    script = run.to_script(plain=True, data="load_data" not in filled_in and not run.task.recipe)
     assert script.count("# FILL IN") == len(filled_in)
-    names = {"__name__": "plain", "__builtins__": vars(builtins) | {"__import__": only_torch}}
-    exec(script, names)
+    names = run_alone(script)
     names.update(filled_in)
     with torch.random.fork_rng():
         model, losses = names["train"]()
     np.testing.assert_allclose(losses, run.history.loss, rtol=rtol)
     torch.testing.assert_close(model.state_dict(), run.model.state_dict(), rtol=rtol, atol=rtol)
+    with run.optimizer.averaged():
+        averages = getattr(model, "averaged_weights", model.state_dict())
+        for name, param in run.model.named_parameters():
+            torch.testing.assert_close(averages.get(name, param), param, rtol=rtol, atol=rtol)
     return script
 
 
@@ -48,7 +43,9 @@ def run_of(config="adam", task=None, **options):
     return ox.Run(task, config, 14, seed=3, device="cpu", eval_every=4, **options)
 
 
-@pytest.mark.parametrize("name", [*IN_TORCH, torch.optim.ASGD, torch.optim.Adafactor], ids=str)
+@pytest.mark.parametrize(
+    "name", ["sgd", "adamw", "muon", "schedulefree", torch.optim.ASGD], ids=str
+)
 def test_groups_a_schedule_clipping_and_edits(name):
     config = ox.optimizer(
         name,
@@ -82,8 +79,28 @@ def test_other_curves_a_switch_skips_a_new_schedule_and_an_extension(tmp_path):
     run.advance(2).set(schedule=ox.Cosine()).extend(3).advance()
     script = check(run)
     run.save(tmp_path / "run")
-    assert ox.Run.load(tmp_path / "run", run.task, device="cpu").to_script(plain=True) == script
+    loaded = ox.Run.load(tmp_path / "run", run.task, device="cpu")
+    assert loaded.to_script(plain=True, data=True) == script
     check(run.fork(at=6))
+
+
+def test_edits_of_scheduled_options_and_of_groups_with_their_own_rules():
+    groups = [ox.Group("0", name="own", optimizer=ox.Novograd(lr=0.01, weight_decay=0.1))]
+    curves = {"weight_decay": ox.Linear(), "clip_norm": ox.Linear(floor=0.1)}
+    options = {"groups": groups, "schedules": curves, "ema_decay": 0.7, "clip_norm": 1.0}
+    run = run_of(ox.AdamW(lr=0.02, schedule="torch.OneCycleLR", **options)).set(weight_decay=0.5)
+    run.advance(3).set(clip_norm=0.3, clip_value=0.05, beta2=0.8).advance(2)
+    run.set(group="own", lr=0.03).advance(2).set(schedule=ox.Step(unit="epoch", step_size=1))
+    check(run.advance(2).set(clip_norm=None).advance())
+
+
+def test_the_examples_are_held_only_if_asked():
+    run = run_of().advance(2)
+    script = run.to_script(plain=True)
+    assert "unpack" not in script and "Fill in load_data" in script
+    check(run, load_data=lambda: (X, Y))
+    with refuses("data=True holds only"):
+        awkward_run().to_script(plain=True, data=True)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -137,7 +154,7 @@ def test_what_cannot_be_written_is_left_to_fill_in():
 
 
 def test_it_runs_as_a_file_and_notices_another_run(tmp_path, capsys):
-    script = run_of().advance().to_script(plain=True)
+    script = run_of().advance().to_script(plain=True, data=True)
     path = tmp_path / "train.py"
     path.write_text(f"import sys\nsys.modules['optexplore'] = None\n{script}", "utf-8")
     said = subprocess.run([sys.executable, path], capture_output=True, text=True, check=True).stdout
@@ -155,18 +172,9 @@ def test_writing_changes_nothing():
 
 
 def test_refusals_give_the_cause():
-    class Backwards(ox.SGD):
-        def rule(xp, h, t, w, g):
-            return w + h.lr * g, {}
-
     stepping = ox.Task(layers, (X, Y), step_fn=lambda model, opt, batches: 0.0)
     resumed = ox.Run.from_checkpoint(run_of().task, "sgd", layers().state_dict(), step=2)
     for cause, run in {
-        "has no Lion": run_of("lion"),
-        "has no Backwards": run_of(Backwards()),
-        "Muon is not the same": run_of().advance(2).fork(optimizer="muon").advance(2),
-        "cautious": run_of(ox.Adam(cautious=True)),
-        "ema_decay": run_of(ox.Adam(ema_decay=0.9)),
         "plateau": run_of(ox.Adam(schedule="plateau")),
         "drop at step 2": run_of().advance(2).set(drop=[1]).advance(2),
         "seed at step 0": run_of().set(seed=1),
