@@ -7,7 +7,6 @@ __all__ = ['Array', 'Hyper', 'Update', 'Arrays', 'Tensors']
 
 # %% ../../nbs/optim/arrays.ipynb #cabd0395
 import math
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,6 +23,14 @@ class Arrays:
 
     def sign(self, x: Array) -> Array:
         return np.sign(x)
+
+    def abs(self, x: Array) -> Array:
+        return abs(x)
+
+    def clip(self, x: Array, low: Array = None, high: Array = None) -> Array:
+        """`x` kept between two bounds, either of which may be None."""
+        x = x if low is None else self.maximum(x, low)
+        return x if high is None else self.minimum(x, high)
 
     def maximum(self, a: Array, b: Array) -> Array:
         return np.maximum(a, b)
@@ -53,6 +60,24 @@ class Arrays:
     def exp(self, x: Array) -> Array:
         return np.exp(x)
 
+    def tanh(self, x: Array) -> Array:
+        return np.tanh(x)
+
+    def eye(self, size: int) -> Array:
+        """The identity matrix."""
+        return np.eye(size)
+
+    def svd(self, matrix: Array) -> tuple[Array, Array, Array]:
+        """U, the singular values from the largest down, and Vᵀ, so that `u * s @ vt` is it."""
+        u, s, vt = np.linalg.svd(np.nan_to_num(matrix, posinf=0, neginf=0), full_matrices=False)
+        spoilt = (0 * matrix).sum()
+        return u + spoilt, s + spoilt, vt + spoilt
+
+    def eigenvalues(self, matrix: Array) -> Array:
+        """Those of a symmetric matrix, from the largest down."""
+        finite = np.nan_to_num(matrix, posinf=0, neginf=0)
+        return np.linalg.eigvalsh(finite)[::-1] + (0 * matrix).sum()
+
     def eigenvectors(self, matrix: Array) -> Array:
         """Those of a symmetric matrix, as columns, from the largest eigenvalue down."""
         return np.linalg.eigh(np.nan_to_num(matrix))[1][:, ::-1]
@@ -73,18 +98,18 @@ class Arrays:
         """`x` in the dtype of `other`."""
         return x
 
-# %% ../../nbs/optim/arrays.ipynb #decc5967
-def _decomposed(decompose: Callable[[Array], Array], matrix: Array) -> Array:
-    """MPS lacks these kernels, and they raise on a NaN, which the weights will show anyway."""
+# %% ../../nbs/optim/arrays.ipynb #4ebcf9bb
+def _finite(matrix: Array) -> Array:
+    """A matrix that can be decomposed. MPS lacks the kernels."""
     finite = matrix.nan_to_num(0, 0, 0)
-    return decompose(finite.cpu() if matrix.is_mps else finite).to(matrix.device)
+    return finite.cpu() if matrix.is_mps else finite
 
 
 class Tensors(Arrays):
-    """The same operations on tensors of one dtype."""
+    """The same operations on tensors of one dtype and device."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: torch.dtype, device: torch.device | None = None) -> None:
+        self.dtype, self.device = dtype, device
 
     def sqrt(self, x: Array) -> Array:
         return x.sqrt() if torch.is_tensor(x) else x**0.5
@@ -118,11 +143,26 @@ class Tensors(Arrays):
     def exp(self, x: Array) -> Array:
         return math.exp(x) if isinstance(x, int | float) else x.exp()
 
+    def tanh(self, x: Array) -> Array:
+        return math.tanh(x) if isinstance(x, int | float) else x.tanh()
+
+    def eye(self, size: int) -> Array:
+        return torch.eye(size, dtype=self.dtype, device=self.device)
+
+    def svd(self, matrix: Array) -> tuple[Array, Array, Array]:
+        u, s, vt = torch.linalg.svd(_finite(matrix), full_matrices=False)
+        spoilt = (0 * matrix).sum()
+        return u.to(matrix) + spoilt, s.to(matrix) + spoilt, vt.to(matrix) + spoilt
+
+    def eigenvalues(self, matrix: Array) -> Array:
+        values = torch.linalg.eigvalsh(_finite(matrix).double())
+        return values.flip(-1).to(matrix) + (0 * matrix).sum()
+
     def eigenvectors(self, matrix: Array) -> Array:
-        return _decomposed(lambda m: torch.linalg.eigh(m.double())[1].flip(-1).to(m.dtype), matrix)
+        return torch.linalg.eigh(_finite(matrix).double())[1].flip(-1).to(matrix)
 
     def orthonormal(self, matrix: Array) -> Array:
-        return _decomposed(lambda m: torch.linalg.qr(m)[0], matrix)
+        return torch.linalg.qr(_finite(matrix))[0].to(matrix)
 
     def descending(self, x: Array) -> Array:
         return x.argsort(descending=True, stable=True)

@@ -34,7 +34,16 @@ def _start(
 ) -> Update | Pending:
     return rule(xp, h, t, w, -g if getattr(h, "maximize", False) else g, **state)
 
-# %% ../../nbs/optim/backend.ipynb #57d5736d
+# %% ../../nbs/optim/backend.ipynb #f6da2e4a
+def _total(shares: Sequence[Any]) -> Any:
+    if shares and isinstance(shares[0], tuple):
+        return tuple(map(_total, zip(*shares, strict=True)))
+    if shares and isinstance(shares[0], dict):
+        keys = {key for share in shares for key in share}
+        return {key: _total([share[key] for share in shares if key in share]) for key in keys}
+    return sum(shares)
+
+
 def finish_rules(pending: Sequence[Pending]) -> list[Update]:
     """Finish the rules of all a model's tensors."""
     done: list[Update] = []
@@ -48,8 +57,7 @@ def finish_rules(pending: Sequence[Pending]) -> list[Update]:
                 done.append(end.value)
         if done and shares:
             raise OptexploreError("A rule must yield equally often for every tensor.", "rule")
-        several = shares and isinstance(shares[0], tuple)
-        sums = tuple(map(sum, zip(*shares, strict=True))) if several else sum(shares)
+        sums = _total(shares)
     return done
 
 # %% ../../nbs/optim/backend.ipynb #04fb02db
@@ -82,7 +90,7 @@ class RuleOptimizer(torch.optim.Optimizer):
                 w, g = param.to(dtype), param.grad.to_dense().to(dtype)
                 state = dict(self.state[param])
                 t = state.pop("step", 0) + 1
-                started = _start(self.rule, Tensors(dtype), h, t, w, g, state)
+                started = _start(self.rule, Tensors(dtype, w.device), h, t, w, g, state)
                 if isinstance(started, Generator):
                     waiting[started] = param, t, w, g
                 else:
@@ -215,10 +223,10 @@ def fused_adam_step(backend: torch.optim.Optimizer) -> bool:
     return True
 
 
-def bare_step(backend: torch.optim.Optimizer, *closure: Callable[[], Any]) -> None:
+def bare_step(backend: torch.optim.Optimizer, *closure: Any, **named: Any) -> None:
     """torch wraps every `step` to run hooks and the profiler, which our wrapper has done."""
     step: Any = type(backend).step
-    (step.__wrapped__ if hasattr(step, "hooked") else step)(backend, *closure)
+    (step.__wrapped__ if hasattr(step, "hooked") else step)(backend, *closure, **named)
 
 
 def step_backend(backend: torch.optim.Optimizer) -> None:

@@ -229,7 +229,11 @@ def _align(opt: Saveable, saved: dict[str, Any], header: dict[str, Any] | None) 
                     f"{shape} there and {_shape(param)} here."
                 )
 
-# %% ../../nbs/optim/checkpoint.ipynb #13e9388b
+# %% ../../nbs/optim/checkpoint.ipynb #2aa216a1
+def _beside(param: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
+    return saved if param.is_meta else saved.to(param.device)
+
+
 def load_state(opt: Saveable, state: dict[str, Any]) -> None:
     """Continue from `state`, which is left as it is."""
     usual = isinstance(state, dict) and {"state", "param_groups"} <= state.keys()
@@ -267,10 +271,10 @@ def load_state(opt: Saveable, state: dict[str, Any]) -> None:
     weights = (header or {}).get("training_weights", {})
     averages = (header or {}).get("averages", {}) if opt.config.extra("ema_decay") else {}
     opt.averages.clear()
-    opt.averages.update({params[i]: each.to(params[i].device) for i, each in averages.items()})
+    opt.averages.update({params[i]: _beside(params[i], each) for i, each in averages.items()})
     opt.training_weights.clear()
     opt.training_weights.update(
-        {params[i]: weight.to(params[i].device) for i, weight in weights.items()}
+        {params[i]: _beside(params[i], each) for i, each in weights.items()}
     )
     opt.resumed_averaged = bool(weights)
     opt.steering.reconcile(opt.param_groups)
@@ -308,7 +312,9 @@ def _configured_in(opt: Saveable, saved: Any, header: dict[str, Any] | None) -> 
 def restore_dtypes(opt: Saveable, params: dict[int, Any], states: Any, described: Any) -> None:
     """Undo torch's cast of a loaded state, for each parameter whose dtype is as `described`."""
     for index, param in params.items():
-        if described is None or described[index][2] == str(param.dtype):
+        if param.is_meta and index in states:  # its weights are still to be assigned
+            opt.backend.state[param] = states[index]
+        elif described is None or described[index][2] == str(param.dtype):
             for key, value in states.get(index, {}).items():
                 loaded = opt.backend.state[param]
                 if torch.is_tensor(value) and loaded[key].dtype != value.dtype:

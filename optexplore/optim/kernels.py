@@ -121,6 +121,9 @@ class Proxy:
     def sqrt(self) -> Array:
         return self.trace.record("sqrt", self)
 
+    def tanh(self) -> Array:
+        return self.trace.record("tanh", self)
+
     def materialized(self) -> "Proxy":
         """The same value with a scale of 1."""
         return self
@@ -240,7 +243,7 @@ Operations = tuple[Operation, ...]
 Results = tuple[tuple[int, int], ...]  # an input, and the operation whose result it becomes
 
 _WITH_OUT = {
-    **{name: f"torch.{name}({{0}}" for name in ("sqrt", "sign", "abs")},
+    **{name: f"torch.{name}({{0}}" for name in ("sqrt", "sign", "abs", "tanh")},
     **{f"full {name}": f"torch.{name}({{0}}, {{1}}" for name in ("maximum", "minimum")},
     "+": "torch.add({0}, {1}",
     "-": "torch.sub({0}, {1}",
@@ -253,7 +256,7 @@ _WITH_OUT = {
 }
 _PLAIN = {
     **{sign: f"{{0}} {sign} {{1}}" for sign in [*"+-*/&|<>", "**", ">=", "<=", "==", "!="]},
-    **{name: f"{{0}}.{name}()" for name in ("sqrt", "sign", "abs", "clone")},
+    **{name: f"{{0}}.{name}()" for name in ("sqrt", "sign", "abs", "tanh", "clone")},
     **{name: f"xp.{name}({{0}}, {{1}})" for name in ("maximum", "minimum")},
     "where": "xp.where({0}, {1}, {2})",
     "choose": "xp.where({0} != 0, {1}, {2})",

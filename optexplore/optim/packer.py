@@ -343,7 +343,8 @@ def by_vmap(rule: Rule, h: Hyper, pack: Pack) -> bool:
     t, after = numbers.pop("step") + 1, dict[str, Any]()
 
     def one(w: torch.Tensor, g: torch.Tensor, tensors: State) -> tuple[torch.Tensor, State]:
-        moved, state = apply_rule(rule, Tensors(pack.dtype), h, t, w, g, tensors | numbers)
+        xp = Tensors(pack.dtype, pack.form.device)
+        moved, state = apply_rule(rule, xp, h, t, w, g, tensors | numbers)
         after.update({k: v for k, v in state.items() if not isinstance(v, torch.Tensor)})
         return moved, {k: v for k, v in state.items() if k not in after}
 

@@ -8,7 +8,7 @@ __all__ = ['Params', 'ParamGroups', 'NamedParam', 'named_params', 'split', 'is_p
 # %% ../../nbs/optim/param_groups.ipynb #7e8e668d
 import difflib
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -124,6 +124,8 @@ def is_part_of(part: str, name: str) -> bool:
 class ParamGrouper:
     """Which parameters an optimizer has, by which names, and in which groups."""
 
+    _slots: Sequence[tuple[dict[str, Any], str, torch.Tensor]] = ()  # where each is in its layer
+
     def __init__(self, config: OptimizerOptions, source: Any) -> None:
         self.config = config
         self.module = source if isinstance(source, nn.Module) else None
@@ -183,6 +185,8 @@ class ParamGrouper:
             modules = list(self.module.modules())
             self._watched = [d for module in modules for d in (module._parameters, module._modules)]
             self._contents = [item for each in self._watched for item in each.values()]
+            tables = (module._parameters for module in modules)
+            self._slots = [(t, key, p) for t in tables for key, p in t.items() if p is not None]
         parts = (g for name in held for g in split(config, name, options.get(name, {}), held[name]))
         return [group for group in parts if group["params"]]
 
@@ -196,6 +200,19 @@ class ParamGrouper:
         """Whether the module has gained, lost or replaced a parameter or a submodule."""
         now = [item for each in self._watched for item in each.values()]
         return len(now) != len(self._contents) or any(map(operator.is_not, now, self._contents))
+
+    def successors(self) -> dict[torch.Tensor, torch.Tensor]:
+        """For each parameter that has left, any new one of its shape in its place in its layer."""
+        assert self.module is not None
+        now, found = set(self.module.parameters()), {}
+        arrivals = now - self.names.keys()
+        for table, key, old in self._slots:
+            if old in now or old in found or (new := table.get(key)) not in arrivals:
+                continue
+            if not any(map(nn.parameter.is_lazy, (old, new))) and old.shape == new.shape:
+                found[old] = new
+                arrivals.remove(new)
+        return found
 
     def forget(self) -> None:
         """Have `changed` say yes, until the parameters are sorted again."""

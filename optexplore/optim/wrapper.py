@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['OptionsT', 'ReportingScheduler', 'Optimizer']
 
-# %% ../../nbs/optim/wrapper.ipynb #4ecbb2d6
+# %% ../../nbs/optim/wrapper.ipynb #7374bfe0
 import gc
 import html
 import inspect
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from copy import copy, deepcopy
 from types import ModuleType, SimpleNamespace
@@ -24,7 +24,8 @@ from typing_extensions import TypeVar
 from ..errors import OptexploreError, brief
 from . import checkpoint, clipping
 from .backend import bare_step, make_backend, step_backend
-from .config import plain, read_knob
+from .behaviour import closure_is_enough, shrinkage_of, step_with
+from .config import as_meant, plain, read_knob
 from .kernels import check_compiler
 from .options import OWN_RULE, OptimizerOptions
 from .packer import Packer
@@ -178,7 +179,13 @@ class Optimizer(torch.optim.Optimizer, Generic[OptionsT]):
         """Sort the module's parameters again, if it has changed."""
         if not self.grouper.changed():
             return
-        before = set(self.grouper.names)
+        successors = self.grouper.successors()
+        for group in self.param_groups:
+            for index, old in enumerate(group["params"]):
+                if old in successors:
+                    group["params"][index] = successors[old]
+                    self._hand_over(group, old, successors[old])
+        before = {successors.get(param, param) for param in self.grouper.names}
         sorted_again = self.grouper.by_pattern(named_params(self.grouper.module))
         gone = before - self.grouper.names.keys()
         for group in self.param_groups:
@@ -203,6 +210,26 @@ class Optimizer(torch.optim.Optimizer, Generic[OptionsT]):
         if isinstance(self.backend, torch.optim.LBFGS) and before != self.grouper.names.keys():
             self.state.clear()  # its history is of a vector that no longer exists
             self.backend._numel_cache = None
+
+    def _hand_over(self, group: dict[str, Any], old: torch.Tensor, new: torch.Tensor) -> None:
+        """Give a parameter's state to the one that has taken its place."""
+        for kept in (self.averages, self.training_weights):
+            if old in kept:
+                kept[new] = kept.pop(old).to(new.device)
+        state = self.state.pop(old, None)
+        tensors = {k: v for k, v in (state or {}).items() if torch.is_tensor(v)}
+        if not state or any(tensor.is_meta for tensor in tensors.values()):
+            return
+        dtype = new.dtype
+        if self.config.rule_of(group).torch_class is None:
+            dtype = torch.promote_types(dtype, torch.float32)
+        for name, value in tensors.items():
+            if name != "step":
+                recast = value.is_floating_point() and new.dtype != old.dtype
+                state[name] = value.to(new.device, dtype if recast else value.dtype)
+            elif group.get("fused") or group.get("capturable"):
+                state[name] = value.to(new.device)
+        self.state[new] = state
 
     def _add_group(self, group: dict[str, Any]) -> None:
         if not set(self.parameters()).isdisjoint(group["params"]):
@@ -251,6 +278,8 @@ class Optimizer(torch.optim.Optimizer, Generic[OptionsT]):
 
         self._follow_module()
         if self.is_outside and closure is not None:
+            if not closure_is_enough(self.config):
+                evaluate()
             with self.steering.stepping(self.param_groups):
                 self._update(evaluate)
             return losses[0] if losses else None
@@ -264,12 +293,14 @@ class Optimizer(torch.optim.Optimizer, Generic[OptionsT]):
             self._update()
         return loss
 
-    def _update(self, *closure: Callable[[], Any]) -> None:
+    def _update(self, closure: Callable[[], Any] | None = None) -> None:
         """The backend's step, with two of torch's errors put in the config's words."""
         try:
             with self._cautiously() if self.config.extra("cautious") else nullcontext():
-                if self.is_outside:
-                    bare_step(self.backend, *closure)
+                if closure is not None:
+                    step_with(self.backend, closure)
+                elif self.is_outside:
+                    bare_step(self.backend)
                 elif self.packer:
                     self.packer.step(self.backend)
                 else:
@@ -329,19 +360,40 @@ class Optimizer(torch.optim.Optimizer, Generic[OptionsT]):
         """A block in which a step is taken, of which only the part that goes downhill is kept."""
         starts = []  # where the step would leave each weight if it were only the decay
         for group in self.param_groups:
-            shrink, sign = 0.0, -1 if group.get("maximize") else 1
-            if group.get("decoupled_weight_decay", self.config.decoupled):
-                own = self.own_rate(group, rate_in(group))
-                rate = (rate_in(group) or 0) if own is None else own
-                shrink = rate * (group.get("weight_decay") or 0)
+            sign = -1 if group.get("maximize") else 1
             trained = [param for param in group["params"] if param.requires_grad]
-            starts += [(param, param.detach() * (1 - shrink), sign) for param in trained]
+            shares = self._decay_shares(group, trained)
+            starts += [
+                (p, p.detach() * (1 - s), sign) for p, s in zip(trained, shares, strict=True)
+            ]
         yield
         for param, start, sign in starts:
             if param.grad is not None:
                 update = start - param.detach()
                 agrees = (update.sign() * param.grad.to_dense() * sign > 0).to(param.dtype)
                 param.data.copy_(start - update * agrees / agrees.mean().clamp(min=1e-3))
+
+    def _decay_shares(self, group: dict[str, Any], params: list[torch.Tensor]) -> list[Any]:
+        """The share of each of a group's parameters that decoupled decay is about to remove."""
+        rule, rate = self.config.rule_of(group), rate_in(group) or 0
+        decay = group.get("weight_decay")
+        if (own := self.own_rate(group, rate)) is not None:
+            return [own * (decay or 0) if group.get("decouple", True) else 0.0] * len(params)
+        moving = {"lr", *map(rule.field_of, self.steering.driven)}
+        options = {
+            k: as_meant(group[k]) for k in rule.hyperparameters() if k in group.keys() - moving
+        }
+        scale = 1.0
+        if isinstance(decay, float):  # which may be scheduled, so one measurement must serve
+            options["weight_decay"], scale = 0.125, 8 * decay
+        key = tuple(item for item in options.items() if isinstance(item[1], Hashable))
+        found = {axes: shrinkage_of(rule, key, axes) for axes in {param.ndim for param in params}}
+        shares = []
+        for param in params:
+            factor, with_rate, with_size = found[param.ndim]
+            size = param.detach().float().square().mean().sqrt() if with_size else 1.0
+            shares.append(scale * factor * (rate if with_rate else 1.0) * size)
+        return shares
 
     # Steering
 
@@ -459,6 +511,7 @@ class Optimizer(torch.optim.Optimizer, Generic[OptionsT]):
     @torch.no_grad()
     def eval(self) -> None:
         """Put the weights that are meant for evaluation into the model, until `train()`."""
+        self._follow_module()
         for param, average in self.averages.items():
             if param not in self.training_weights and average.shape == param.shape:
                 self._swap(param, average)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_SIDE', 'BLOCK', 'MAX_SLOW_STEPS', 'Axis', 'StabilityMap', 'stability_map']
 
-# %% ../../nbs/races/stability.ipynb #76525bc0
+# %% ../../nbs/races/stability.ipynb #2bb61f41
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -26,7 +26,14 @@ from ..problems import builtin_surfaces
 from ..problems.builtin_surfaces import SurfaceLike
 from ..problems.surfaces import Point, Surface
 from .compiled_rules import FAR, loop_for, namespace, spec_of
-from .race import blown_up, by_its_rule, curves_of, start_and_noise, walk
+from optexplore.races.race import (
+    blown_up,
+    by_its_rule,
+    curves_of,
+    start_and_noise,
+    walk,
+    with_caveat,
+)
 
 MAX_SIDE, BLOCK, MAX_SLOW_STEPS = 513, 64, 20_000_000
 
@@ -88,7 +95,7 @@ class StabilityMap:
             here = dots([x], [y], ring, hoverinfo="skip", name="this config", showlegend=False)
             traces.append(here)
         remark = "red: diverged" + ("" if self.margin is None else " · black: theory's limit")
-        title = [heading(type(self.config).__name__, remark=remark)]
+        title = [heading(with_caveat(type(self.config).__name__, self.config), remark=remark)]
         across, up = (grid_axis(self.config.knobs[name].title, ticks) for name, ticks in axes)
         return traces, layout(xaxis=across, yaxis=up, annotations=title)
 
@@ -97,7 +104,8 @@ class StabilityMap:
         return to_figure(*self.figure())
 
     def __repr__(self) -> str:
-        head = f"Stability map of {type(self.config).__name__} on {self.surface.name}"
+        name = with_caveat(type(self.config).__name__, self.config)
+        head = f"Stability map of {name} on {self.surface.name}"
         if self.diverged.all():
             return f"{head}: every setting diverges"
         j, i = np.unravel_index(

@@ -124,7 +124,7 @@ class Lanes:
         self.counts = {name: 0 for name, tensor in tensors.items() if tensor.requires_grad}
         self.states: dict[str, dict[str, Any]] = {name: {} for name in self.counts}
         self.elementwise = all(is_elementwise(trial.config) for trial in trials)
-        self.xp = Tensors(self.by_step.like.dtype)
+        self.xp = Tensors(self.by_step.like.dtype, self.by_step.like.device)
 
     def call(self, function: Callable[..., Any], stack: Stack, batch: Batch) -> Any:
         def one(tensors: Stack) -> Any:

@@ -35,20 +35,25 @@ def _rate(h: Hyper, t: Any, d: Array) -> Array:
 def prodigy(
     xp: Arrays, h: Hyper, t: int, w: Array, g: Array,
     mean: Array = 0.0, square: Array = 0.0, start: Array = 0.0, s: Array = 0.0,
-    r: Array = 0.0, d: Array = 0.0, best: Array = 0.0,
+    r: Array = 0.0, d: Array = 0.0, best: Array = 0.0, cohort: int = 0,
 ) -> Pending:  # fmt: skip
     """
     d ← max(d, Σ d²⟨g, w₀ − w⟩ / ‖Σ d²g‖₁)
     w ← w − d·lr·m / (√v + d·ε)
     """
     (beta1, beta2), start, d = h.betas, xp.where(t > 1, start, w), xp.where(t > 1, d, h.d0)
+    tensors, joining, settled, steps = yield 1, t == 1, t > 10, t
+    if tensors > 1 and joining and settled:
+        their_d = (yield d if t > 10 else 0.0) / settled
+        if t == 1:  # `steps` is the same for all that join now, and so names them
+            cohort, d, best = steps, their_d / 30, their_d / 30
     beta3, rate = xp.sqrt(beta2) if h.beta3 is None else h.beta3, _rate(h, t, d)
     mean = beta1 * mean + (1 - beta1) * d * g
     square = beta2 * square + (1 - beta2) * d * d * g * g
     r = beta3 * r + d / h.d0 * rate * (g * (start - w)).sum()
     s = beta3 * s + d / h.d0 * (d if h.safeguard_warmup else rate) * g
 
-    all_r, all_s = yield r, abs(s).sum()
+    all_r, all_s = (yield {cohort: (r, abs(s).sum())})[cohort]
 
     bound = h.d_coef * all_r / xp.where(all_s > 0, all_s, 1.0)
     best = xp.maximum(xp.maximum(best, h.d0), bound)
@@ -57,7 +62,8 @@ def prodigy(
     else:
         d = best
     w = w * (1 - rate * h.weight_decay) - rate * mean / (xp.sqrt(square) + d * h.eps)
-    return w, {"mean": mean, "square": square, "start": start, "s": s, "r": r, "d": d, "best": best}
+    state = {"mean": mean, "square": square, "start": start, "s": s, "r": r, "d": d, "best": best}
+    return w, state | ({"cohort": cohort} if cohort else {})
 
 
 def _preconditioner(h: Hyper, state: State) -> Array:
