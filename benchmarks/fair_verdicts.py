@@ -2,7 +2,8 @@
 
 The twin has every rate multiplied by a constant, so perfect tuning would make the two the same,
 and any winner is false. With the argument `momentum`, that is searched beside the rate, as in the
-arena. With `clear`, it runs contests whose answer is known instead.
+arena. With `noisy`, the problems are short, noisy regressions.
+With `clear`, it runs contests whose answer is known instead.
 """
 
 import itertools
@@ -56,6 +57,29 @@ def twins(search: list[str]) -> None:
     report("false winners, %", 100 * sum(wins.values()) / (each * len(BUDGETS)), at_most=5)
 
 
+def noisy_regression(seed: int) -> ox.Task:
+    random = torch.Generator().manual_seed(seed)
+    x = torch.randn(1256, 20, generator=random)
+    y = x @ torch.randn(20, 1, generator=random)
+    y += (0.1, 0.5, 1.0)[seed % 3] * torch.randn(1256, 1, generator=random)
+    return ox.Task(
+        lambda: nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 1)),
+        (x[:1000], y[:1000]),
+        (x[1000:], y[1000:]),
+        criterion=nn.MSELoss(),
+    )
+
+
+def noisy() -> None:
+    wins = []
+    for seed, multiplier in itertools.product(range(20), (3, 10)):
+        twin = ox.Adam(groups=[ox.Group("*", lr_mult=multiplier)])
+        result = ox.compare(noisy_regression(seed), ["adam", twin], 8, 100, progress=False)
+        wins.append(result.winner is not None)
+    print(f"{sum(wins)} of {len(wins)}")
+    report("false winners, %", 100 * sum(wins) / len(wins), at_most=5)
+
+
 def clear() -> None:
     for trials in BUDGETS:
         result = ox.compare("text-transformer", ["sgd", "muon"], trials, 200, 3, progress=False)
@@ -69,4 +93,9 @@ def clear() -> None:
 
 header()
 warnings.simplefilter("ignore")
-clear() if sys.argv[1:] == ["clear"] else twins(["lr", *sys.argv[1:]])
+if sys.argv[1:] == ["clear"]:
+    clear()
+elif sys.argv[1:] == ["noisy"]:
+    noisy()
+else:
+    twins(["lr", *sys.argv[1:]])

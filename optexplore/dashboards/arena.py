@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SEARCHES', 'VIEWS', 'Budget', 'in_words', 'Arena']
 
-# %% ../../nbs/dashboards/arena.ipynb #80e1390d
+# %% ../../nbs/dashboards/arena.ipynb #43b9d00e
 import html
 import itertools
 import tempfile
@@ -35,6 +35,7 @@ from ..optim.describing import call, names_of, preamble, to_code
 from ..optim.registry import Optimizers
 from ..plots.style import numbered
 from ..problems import builtin_tasks
+from ..problems.metrics import is_high_good
 from ..problems.task import Task, score_names
 from ..runs.script import task_code
 from ..sweeps.compare import Comparison
@@ -75,6 +76,18 @@ def _on_offer(given: list[OptimizerConfig]) -> dict[str, OptimizerConfig]:
     plain = (c for c in others if not any(f.is_required() for f in c.model_fields.values()))
     configs = given + [cls() for cls in plain]
     return dict(zip(numbered([type(c).__name__ for c in configs]), configs, strict=True))
+
+
+def _ways_to_judge(task: Task) -> dict[str, dict[str, Any]]:
+    """The menu of metrics. One whose direction is not known is there both ways."""
+    ways: dict[str, dict[str, Any]] = {}
+    for name in score_names(task):
+        if is_high_good(name, task.metrics.get(name)) is None:
+            ways[f"highest {name}"] = {"metric": name, "maximize": True}
+            ways[f"lowest {name}"] = {"metric": name, "maximize": False}
+        else:
+            ways[name] = {"metric": name}
+    return ways
 
 # %% ../../nbs/dashboards/arena.ipynb #c27390a9
 class Arena(JobDashboard[ArenaHost, ArenaReport]):
@@ -143,7 +156,7 @@ class Arena(JobDashboard[ArenaHost, ArenaReport]):
     def request(self) -> CompareRequest:
         usable = {name for config in self.chosen.values() for name in knobs_of(config)}
         search = {k: ends for k, ends in SEARCHES[self.search_menu.value].items() if k in usable}
-        options = {"search": search, "metric": self.metric_menu.value}
+        options = {"search": search, **self.metrics[self.metric_menu.value]}
         return CompareRequest(self.chosen, vars(self.budget) | options)
 
     def refresh(self) -> None:
@@ -289,7 +302,8 @@ class Arena(JobDashboard[ArenaHost, ArenaReport]):
         groups = self.boxes[: max(ticked, 10)], self.boxes[max(ticked, 10) :]
         first, more = (parts.styled(widgets.Box(boxes), "ox-ticks") for boxes in groups)
         self.panel = ConfigPanel(self.budget, self._set_budget)
-        searches, metrics, self.estimate = list(SEARCHES), score_names(self.task), Note()
+        self.metrics = _ways_to_judge(self.task)
+        searches, metrics, self.estimate = list(SEARCHES), list(self.metrics), Note()
         self.search_menu = dropdown("Tune", searches, searches[0], redraw, "What is searched")
         self.metric_menu = dropdown("Judge by", metrics, "loss", redraw, "The validation metric")
         side = [parts.heading("Optimizers"), first, parts.fold("More optimizers", more)]

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MOST_BYTES', 'Merged', 'hits', 'StreamingMetric', 'OutputMetric', 'one_number', 'ModelMetric', 'is_high_good',
-           'unknown_direction', 'Means', 'score_batches']
+           'Means', 'score_batches']
 
 # %% ../../nbs/problems/metrics.ipynb #d972ba52
 import copy
@@ -122,8 +122,7 @@ class OutputMetric:
             return _mean(self.values, self.weights, self.which)
         whole = self._together()
         if whole is None:
-            _warn_of_mean(self.name, "its batches' outputs cannot be joined")
-            return _mean(list(map(self._value, self.kept)), self.weights, 0)
+            raise _not_a_mean(self.name, "its batches' outputs cannot be joined")
         return whole
 
     def _together(self) -> float | None:
@@ -142,11 +141,11 @@ def one_number(name: str, value: Any) -> float:
     return float(np.ravel(value)[0])
 
 
-def _warn_of_mean(name: str, reason: str) -> None:
-    warnings.warn(
-        f"The metric {name!r} is a mean over batches, which may not be its value on the whole set: "
-        f"{reason}. A torchmetrics object would be exact.",
-        stacklevel=2,
+def _not_a_mean(name: str, reason: str) -> OptexploreError:
+    return OptexploreError(
+        f"The metric {name!r} cannot be taken over the whole set: {reason}. Use a torchmetrics "
+        f"object, or for a mean over batches, have the loss return {{'loss': ..., {name!r}: ...}}.",
+        "metrics",
     )
 
 # %% ../../nbs/problems/metrics.ipynb #bf82f6b8
@@ -166,8 +165,10 @@ class ModelMetric:
             self.values = [self._value(first)]
         self.whole = merged(None) if 1 < batches <= MOST_BYTES / max(1, sum(sizes)) else None
         self.weights: list[tuple[float, ...]] = []
+        self.first_two: list[Batch] = []
 
     def add(self, batch: Batch, scored: Scored) -> None:
+        self.first_two, self.ignored = [*self.first_two, batch][:2], scored.ignored
         if self.weights and self.whole is None:
             self.values.append(self._value(batch))
         self.weights.append(_weights(scored, batch))
@@ -178,9 +179,10 @@ class ModelMetric:
         if len(self.values) == 1:
             return self.values[0]
         two = self.merged(2)
+        two = joined(self.first_two, self._value, self.ignored) if two is None else two
         which = None if two is None else _weighting(self.values[:2], self.weights, self._value(two))
-        if which is None:
-            _warn_of_mean(self.name, "that is too large to be one batch, or is a stream")
+        if which is None and np.isfinite(self.values).all():
+            raise _not_a_mean(self.name, "that is a stream or too large, and this is not a mean")
         return _mean(self.values, self.weights, which or 0)
 
     def _value(self, batch: Batch) -> float:
@@ -226,6 +228,9 @@ _HIGH = (
 )
 
 
+_TURNING = "neg negative minus inv inverse one drop gap gain delta diff improvement reduction"
+
+
 def is_high_good(name: str, metric: Any = None) -> bool | None:
     """Whether a higher value is better, or None if nothing says."""
     declared = getattr(metric, "higher_is_better", None)
@@ -233,16 +238,11 @@ def is_high_good(name: str, metric: Any = None) -> bool | None:
         return bool(declared)
     spaced = re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])", " ", name).lower()
     words = {*re.findall(r"[a-z]+", spaced), *re.findall(r"[a-z]+[0-9]*", spaced)}
+    if words & set(_TURNING.split()) or re.match(r"1? *-", name):
+        return None
     if words & set(_LOW.split()):
         return False
     return True if words & set(_HIGH.split()) else None
-
-
-def unknown_direction(name: str) -> str:
-    return (
-        f"Nothing says whether a high {name!r} is good, so the lowest is taken as the best. Pass "
-        "maximize=True or maximize=False."
-    )
 
 # %% ../../nbs/problems/metrics.ipynb #f11b24a9
 class Means:

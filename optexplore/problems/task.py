@@ -10,7 +10,6 @@ __all__ = ['Metric', 'Metrics', 'T', 'Task', 'original_model', 'score', 'needs_w
 import copy
 import functools
 import uuid
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal, Self, TypeVar
@@ -26,7 +25,7 @@ from . import losses
 from .batches import batch_size_of
 from .data import Examples, Source, fingerprint, make_source
 from .losses import IGNORED, Loss, Scored, label_count
-from .metrics import Means, is_high_good, score_batches, unknown_direction
+from .metrics import Means, is_high_good, score_batches
 from .models import LayerModes, copy_module, criterion_of, learnable
 from .randomness import CPU, borrowed
 
@@ -298,10 +297,11 @@ def score_names(task: Task) -> list[str]:
 
 
 def maximizes(task: Task, metric: str, maximize: bool | None) -> bool:
-    """Whether a high `metric` is good. If nothing says, it is not, with a warning."""
+    """Whether a high `metric` is good. If nothing says, the user is asked."""
     high = is_high_good(str(metric), task.metrics.get(metric)) if maximize is None else maximize
     if high is None:
-        warnings.warn(unknown_direction(metric), stacklevel=3)
+        problem = f"Nothing says whether a high {metric!r} is good."
+        raise OptexploreError(f"{problem} Pass maximize=True or maximize=False.", "maximize")
     return bool(high)
 
 # %% ../../nbs/problems/task.ipynb #446f6eec

@@ -23,7 +23,7 @@ from .trainer import Setup, Trainer
 # %% ../../nbs/runs/sameness.ipynb #4a3d66cb
 def data_of(task: Task, version: int = 2) -> dict[str, str | None]:
     """Hashes of the training and the validation data, as files of that version have them."""
-    train = task.fingerprint if version > 1 else fingerprint(task.train, version)
+    train = fingerprint(task.train, version)  # the task's own is from when it was first asked for
     return {"data": train, "valid": fingerprint(task.valid, version) if task.valid else None}
 
 # %% ../../nbs/runs/sameness.ipynb #3b64417b

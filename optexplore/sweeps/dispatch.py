@@ -88,7 +88,8 @@ def _kind(trial: Trial) -> tuple[Any, ...]:
     config = trial.config
     values = (config.get(name) for name in config.knobs if name not in ("schedule", "schedules"))
     switches = repr([float if isinstance(value, float) else value for value in values])
-    return trial.batch_size, type(config), bool(config.plateau), switches
+    predicates = [id(group.match) for group in config.groups if callable(group.match)]
+    return trial.batch_size, type(config), bool(config.plateau), switches, *predicates
 
 
 def divide(

@@ -6,7 +6,7 @@
 __all__ = ['TaskLike', 'USUAL_STEPS', 'make_task', 'Family', 'TrialRunner', 'make_terms', 'examples_for_each', 'budget_in_words',
            'untrained_score', 'Sweep', 'sweep']
 
-# %% ../../nbs/sweeps/sweep.ipynb #e851ae4e
+# %% ../../nbs/sweeps/sweep.ipynb #31e1a581
 import functools
 import inspect
 from collections import Counter
@@ -35,6 +35,7 @@ from ..runs.devices import for_a_look, pick_device
 from ..runs.run import Run
 from ..runs.trainer import PRECISIONS, Precision
 from ..store.runs import MAX_ACCUMULATE, MAX_STEPS
+from .digests import code_in, digest
 from .dispatch import Executor, dispatch, divide, ready_executor
 from .store import TrialStore, folder_name, key_of
 from optexplore.sweeps.trials import (
@@ -48,6 +49,7 @@ from optexplore.sweeps.trials import (
     examples_in,
     failure,
     grid_settings,
+    in_batches_of,
     knob_for,
     optimizer_of,
     ranges_of,
@@ -90,14 +92,13 @@ class Family:
     task: Task
     options: TrialOptions
     subfolder: str
-    known: dict[tuple[str, type], Outcome] = field(default_factory=dict)
+    known: dict[tuple[object, ...], Outcome] = field(default_factory=dict)
     store: TrialStore | None = None
-    stored: dict[str, Outcome] = field(default_factory=dict)
 
 
-def _identity(trial: Trial) -> tuple[str, type]:
-    """Two classes of the user's may have the same name and options."""
-    return key_of(trial), type(trial.config)
+def _identity(trial: Trial) -> tuple[object, ...]:
+    """Two classes or functions of the user's may have the same name."""
+    return key_of(trial), *(id(each) for each in code_in(trial.config) if callable(each))
 
 
 class TrialRunner:
@@ -143,8 +144,9 @@ class TrialRunner:
             steps = steps_for(self.examples, source, options.accumulate)
             options = replace(options, steps=whole("steps", steps, 1, MAX_STEPS))
         if (task, options.steps) not in self._families:
-            plain = not trial.arguments and self.examples is None
-            name = "" if plain else folder_name(f"{options.steps} steps {trial.arguments}")
+            named = {k: v if np.isscalar(v) else digest(v) for k, v in trial.arguments.items()}
+            plain = not named and self.examples is None
+            name = "" if plain else folder_name(f"{options.steps} steps {named}")
             self._families[task, options.steps] = Family(task, options, name)
         return self._families[task, options.steps]
 
@@ -167,9 +169,9 @@ class TrialRunner:
         if self.folder is not None and family.store is None:
             folder = self.folder / family.subfolder
             family.store = TrialStore(folder, family.task, self.config, family.options)
-            family.stored = family.store.outcomes(trials, self.local)
-        if stored := family.stored:
-            family.known |= {_identity(t): stored[key_of(t)] for t in trials if key_of(t) in stored}
+        if family.store:
+            stored = zip(trials, family.store.outcomes(trials, self.local), strict=True)
+            family.known |= {_identity(trial): end for trial, end in stored if end}
         distinct = {_identity(trial): trial for trial in trials}
         return [trial for key, trial in distinct.items() if key not in family.known]
 
@@ -180,7 +182,7 @@ class TrialRunner:
             outcomes = result if isinstance(result, list) else [failure(result)] * len(chunk.trials)
             ended = list(zip(chunk.trials, outcomes, strict=True))
             family.known |= {_identity(trial): end for trial, end in ended}
-            lasting = {key_of(trial): end for trial, end in ended if not end.out_of_memory}
+            lasting = [(trial, end) for trial, end in ended if not end.out_of_memory]
             if family.store and lasting and isinstance(result, list):
                 family.store.add(lasting)
             yield len(ended)
@@ -374,8 +376,8 @@ def sweep(
     memory_mb
         About the most that trials which are trained together may take.
     metric, maximize
-        The validation metric that decides `best`, and whether high is good. By default the metric
-        itself says, or its name does.
+        The validation metric that decides `best`, and whether high is good. That is needed unless
+        the metric itself says, or its name does.
     """
     config, seeds = registry.optimizer(config), whole("seeds", seeds, 1)
     options = make_terms(steps, evaluations, accumulate, precision)
@@ -395,7 +397,7 @@ def sweep(
             shown.update(count)
     families = list(map(runner.family, wanted))
     return Sweep(
-        [f.task.with_batch_size(t.batch_size) for f, t in zip(families, wanted, strict=True)],
+        [in_batches_of(t.batch_size, f.task) for f, t in zip(families, wanted, strict=True)],
         [family.options for family in families],
         budget_in_words(options.steps, runner.examples, vary),
         device,

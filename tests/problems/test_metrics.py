@@ -82,7 +82,7 @@ def test_past_the_memory_limit_only_a_mean_is_given(monkeypatch):
     assert evaluate(lambda m, b: b[0].mean(), loss_fn=loss_fn) == pytest.approx(X.mean().item())
     with refuses("'it' must see all the outputs.*torchmetrics"):
         evaluate(lambda out, y: out.max())
-    with pytest.warns(match="'it' is a mean over batches"):
+    with refuses("'it' cannot be taken over the whole set"):
         evaluate(lambda m, b: b[0].max(), loss_fn=loss_fn)
 
 
@@ -116,8 +116,8 @@ def test_the_direction_comes_from_the_argument_the_metric_or_its_name():
         == 1
     )
     assert best(metric="macro_f1", maximize=False) == 0
-    with pytest.warns(match="high 'mine' is good"):
-        assert best(metric="mine") == 0
+    with refuses("high 'mine' is good"):
+        best(metric="mine")
     with refuses("Did you mean 'mine'"):
         best(metric="mien")
     racers = {"stuck": ox.SGD(lr=0), "moving": ox.SGD(lr=0.5)}

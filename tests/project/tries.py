@@ -176,7 +176,7 @@ def valleys(lesson):
     control(board, "Start").click()
     wait_for(lambda: board.report and board.report.comparison)
     wait_for(lambda: len(board.result.entries) == 4 and board.result.done, 200)
-    assert len(set(board.result.table.good_lr_decades.dropna())) > 2
+    assert len({trace.name for trace in board.result.plot("rates").data}) == 4
     sent = sent_to_training(board)
     board.rates.handlers["pick"]([3, 0])
     assert sent == [board.result.entries[3].tuning[0].trial.config]

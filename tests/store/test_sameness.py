@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -69,6 +70,92 @@ def test_an_edit_is_noticed_by_a_store_and_by_a_saved_run(name, tmp_path):
         match="cannot be compared" if name == "metric" else "saved with another loss"
     ):
         assert load(*EDITS[name]).exact == (name == "metric")
+
+
+SCRIPT = """
+calls, SETTINGS = [], {"late": 0.5}
+rows = [(X[n % len(X)] + n / 2000, Y[n % len(X)]) for n in range(200)]
+
+def share(t):
+    return 1.0 if t < 20 else SETTINGS["late"]
+
+class Mine(ox.OptimizerConfig):
+    def rule(xp, h, t, w, g):
+        return w - h.lr * share(t) * g, {}
+
+class Outside(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr, "count": 0})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        with torch.enable_grad():
+            loss = closure and closure()
+        for group in self.param_groups:
+            group["count"] += 1
+            for p in group["params"]:
+                p -= group["lr"] * p.grad / (1 if group["count"] < 22 else 3)
+        return loss
+
+class Net(nn.Linear):
+    count = 0
+
+    def forward(self, x):
+        calls.append(len(x))
+        self.count += self.training
+        return super().forward(x) * self.scale
+
+    @property
+    def scale(self):
+        return 1 if self.count < 21 else 2
+
+task = ox.Task(lambda: Net(4, 3), rows, (X, Y), 8)
+"""
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "old", "new"),
+    [
+        ("Mine", "t < 20", "t < 15"),
+        ("Mine", "0.5", "0.25"),
+        ("Outside", "else 3", "else 4"),
+        ("Outside", "else 2", "else 5"),
+        ("Mine", "task = ", "rows[77] = (rows[77][0] * 50, rows[77][1])\ntask = "),
+    ],
+)
+def test_a_store_is_never_stale_and_never_needlessly_so(optimizer, old, new, tmp_path):
+    def sweep(script, store=tmp_path):
+        exec(script, scope := {"ox": ox, "torch": torch, "nn": nn, "X": X, "Y": Y})
+        scope["calls"].extend(range(len(list(tmp_path.iterdir()))))  # as if it had been used
+        with listening((ticks := []).append):
+            result = ox.sweep(scope["task"], scope[optimizer], {"lr": 0.1}, 25, store=store)
+        return result.table.valid_loss[0], len(ticks)
+
+    first, _ = sweep(SCRIPT)
+    assert sweep("# A comment changes nothing.\n" + SCRIPT) == (first, 0)
+    with pytest.warns(match="code or the data has changed"):
+        edited, _ = sweep(SCRIPT.replace(old, new))
+    assert first != edited == sweep(SCRIPT.replace(old, new), store=None)[0]
+    assert sweep(SCRIPT) == (first, 0)
+
+
+def test_a_task_that_cannot_be_repeated_reuses_nothing(tmp_path):
+    def criterion(outputs, targets):
+        scale = random.SystemRandom().uniform(1, 2) if outputs.requires_grad else 1
+        return scale * nn.functional.cross_entropy(outputs, targets)
+
+    arguments = task_with(criterion=criterion), "sgd", {"lr": 0.1}, 4
+    first = ox.sweep(*arguments, store=tmp_path).table.train_loss[0]
+    with pytest.warns(match="does not repeat itself"):
+        assert ox.sweep(*arguments, store=tmp_path).table.train_loss[0] != first
+
+
+def test_a_store_sees_tensors_that_were_changed_in_place(tmp_path):
+    task = ox.Task(nn.Linear(4, 3), (inputs := X.clone(), Y), (X, Y), 1)
+    ox.sweep(task, "sgd", steps=4, store=tmp_path).run().advance()
+    inputs[-1] += 1
+    with refuses("What differs: data"):
+        ox.sweep(task, "sgd", steps=4, store=tmp_path)
 
 
 def test_a_resumed_dashboard_shows_that_its_task_has_changed(dashboard, tmp_path):
@@ -204,6 +291,13 @@ def test_the_samples_of_version_2_open(tmp_path):
     store = shutil.copytree(DATA / "saved/sweep-v2", tmp_path / "store")
     ox.sweep(task, "sgd", RATES, 6, store=store, device="cpu")
     assert len(list(store.glob("trials-*"))) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_sample_store_of_version_3_opens(tmp_path):
+    store = shutil.copytree(DATA / "saved/sweep-v3", tmp_path / "store")
+    ox.sweep("spirals", "sgd", {"task.hidden": 4, **RATES}, examples=640, store=store)
+    assert len(list(store.rglob("trials-*"))) == 1
 
 
 def test_a_killed_writers_draft_is_cleared_and_a_living_ones_is_not(tmp_path):

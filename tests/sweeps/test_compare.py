@@ -2,12 +2,15 @@ import csv
 
 import numpy as np
 import pytest
+import torch
 from browser.lab import wait_for
 from helpers import refuses
 from hypothesis import given, strategies as st
 from scipy import stats
+from torch import nn
 
 import optexplore as ox
+from optexplore.dashboards.arena import _ways_to_judge
 from optexplore.sweeps import tuning
 from optexplore.sweeps.compare import judge
 
@@ -39,7 +42,7 @@ def test_a_crippled_one_loses_and_the_table_is_true(tmp_path):
     )
     weights = sum(param.nbytes for param in runs[0].model.parameters())
     assert row.memory_mb == pytest.approx(2 * weights / 2**20, rel=0.01)
-    assert row.seconds_to_target > 0 and 0 < row.good_lr_decades < 3
+    assert 0 <= row.seconds_low < row.seconds_to_target < row.seconds_high
     assert np.isnan(result.table.steps_to_target["=crippled"])
     result.to_csv(tmp_path / "table.csv")
     with (tmp_path / "table.csv").open(encoding="utf-8-sig") as file:
@@ -79,6 +82,10 @@ def test_refusals():
         ({"metric": "acc"}, "no metric"),
         ({"search": ["lrr"]}, "mean 'lr'"),
         ({"trials": 10**5}, "limit"),
+        ({"search": {"Adan": ["lr"]}}, "labelled 'Adan'"),
+        ({"search": {"adam": ["nesterov"]}}, "no option 'nesterov'"),
+        ({"by": "seconds"}, "needs a target"),
+        ({"by": "steps", "target": 9}, "better than the untrained"),
     ):
         with refuses(message):
             ox.compare("spirals", ["sgd", "adam"], **bad)
@@ -120,6 +127,81 @@ def test_a_twin_at_another_scale_of_rate_does_not_lose(trials, multiplier):
     assert [len(entry.tuning) for entry in result.entries] == [trials] * 2
     if trials == 3 or multiplier == 1e-3:
         assert "more trials are needed" in result.verdict
+
+
+@pytest.mark.filterwarnings("ignore:.*edge")
+def test_a_twin_does_not_lose_on_a_noisy_problem():
+    random = torch.Generator().manual_seed(10)
+    x = torch.randn(1256, 20, generator=random)
+    y = x @ torch.randn(20, 1, generator=random) + 0.5 * torch.randn(1256, 1, generator=random)
+
+    def model():
+        return nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 1))
+
+    task = ox.Task(model, (x[:1000], y[:1000]), (x[1000:], y[1000:]), 64, nn.MSELoss())
+    twin = ox.Adam(groups=[ox.Group("*", lr_mult=3)])
+    assert ox.compare(task, ["adam", twin], 8, 100, device="cpu").winner is None
+
+
+def test_good_decades_are_a_fine_grids_or_are_not_given():
+    rates = np.logspace(-3, 0.5, 64)
+    losses = ox.sweep("digits-mlp", "adam", {"lr": rates}, 30, device="cpu").table.valid_loss
+    gains = ox.Run("digits-mlp", device="cpu").evaluate()["loss"] - losses.to_numpy()
+    truth = np.ptp(np.log10(rates[gains >= 0.95 * np.nanmax(gains)]))
+    few, many = (
+        ox.compare("digits-mlp", ["adam", "sgd"], trials, 30, 2, device="cpu").table.good_lr_decades
+        for trials in (6, 32)
+    )
+    assert few.isna().all() and many["Adam"] == pytest.approx(truth, abs=0.1)
+
+
+def test_a_metric_of_unknown_direction_is_asked_about():
+    task = ox.task("spirals", hidden=8)
+    task.metrics = {"hit_rate": lambda outputs, y: (outputs.argmax(1) == y).float().mean()}
+    arguments = task, "adam", {"lr": [0, 0.05]}, 30
+    with refuses("maximize=True or"):
+        ox.sweep(*arguments, metric="hit_rate")
+    with refuses("maximize=True or"):
+        ox.compare(task, ["sgd", "adam"], metric="hit_rate")
+    assert ox.sweep(*arguments, metric="hit_rate", maximize=True).best_config.lr == 0.05
+    ways = _ways_to_judge(task)
+    assert ways["highest hit_rate"]["maximize"] and "hit_rate" not in ways
+
+
+@pytest.mark.filterwarnings("ignore:.*edge")
+def test_own_ranges_and_judging_by_time(monkeypatch):
+    search = {"slow": {"lr": (1e-3, 2e-3)}, "quick": {"lr": (0.01, 0.02)}}
+    options = {"search": search, "target": 1.5, "device": "cpu"}
+
+    def compared(by):
+        racers = {"slow": "adam", "quick": "adam"}
+        return ox.compare("digits-mlp", racers, 6, 50, 3, by=by, **options)
+
+    result = compared("steps")
+    assert result.winner == "quick" and "steps to target" in result.verdict
+    for entry in result.entries:
+        low, high = search[entry.label]["lr"]
+        assert all(low <= trial.setting["lr"] <= high for trial in entry.tuning)
+        config = result.configs[entry.label]
+        runs = [
+            ox.Run("digits-mlp", config, 50, s, "cpu", eval_every=1).advance() for s in (1, 2, 3)
+        ]
+        arrivals = [(run.history.valid_loss <= 1.5).idxmax() + 1 for run in runs]
+        assert result.table.steps_to_target[entry.label] == np.median(arrivals)
+
+    def dear_if_quick(runner, trial):
+        return 1.0 if trial.config.lr > 0.005 else 0.01, 0
+
+    monkeypatch.setattr("optexplore.sweeps.compare.measure_costs", dear_if_quick)
+    result = compared("seconds")
+    assert result.winner == result.table.index[0] == "slow"
+
+
+def test_a_rival_that_never_arrives_loses_only_if_it_had_the_time():
+    quick, never = np.array([10.0, 11, 12]), np.full(3, np.inf)
+    for budget, winner in ((50.0, "a"), (12.0, None)):
+        bounds = {"a": (quick - 1, quick), "b": (np.full(3, budget), never)}
+        assert judge({"a": quick, "b": never}, "seconds", 1, bounds=bounds)[0] == winner
 
 
 def test_six_trials_find_nearly_the_best_rate():

@@ -120,6 +120,30 @@ def test_batch_sizes_get_equal_examples_unless_steps_are_asked_for():
         assert trial.checkpoints[-1] == pytest.approx(300 / trial.setting["batch_size"], rel=0.5)
 
 
+def test_every_batch_size_is_validated_alike():
+    def contrastive(model, batch):
+        codes = model(batch[0])
+        return F.cross_entropy(codes @ codes.T, torch.arange(len(codes)))
+
+    task = ox.Task(nn.Linear(4, 2), (X, Y), (X, Y), 8, loss_fn=contrastive)
+    result = ox.sweep(task, ox.SGD(lr=0), {"batch_size": [2, 16]}, 1, device="cpu")
+    assert result.table.valid_loss.tolist() == [ox.Run(task, device="cpu").evaluate()["loss"]] * 2
+
+
+@pytest.mark.filterwarnings("error:.*run again")
+def test_predicates_of_one_name_are_told_apart(tmp_path):
+    def call():
+        groups = [ox.Group(lambda name, p, n=n: p.ndim == n, lr_mult=0) for n in (1, 2)]
+        grid = {"groups": groups, **RATES}
+        return ox.sweep(make_task(3), "sgd", grid, 3, store=tmp_path, device="cpu")
+
+    torch.manual_seed(0)
+    assert_rows_equal_runs(result := call())
+    torch.manual_seed(0)
+    again, taken = steps_taken(call)
+    assert taken == 0 and again.table.valid_loss.equals(result.table.valid_loss)
+
+
 class Branching(nn.Linear):
     def forward(self, x):
         if self.weight.abs().max() > 50:
