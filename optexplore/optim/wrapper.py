@@ -11,7 +11,7 @@ import html
 import inspect
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from copy import copy, deepcopy
 from types import ModuleType, SimpleNamespace
@@ -24,8 +24,8 @@ from typing_extensions import TypeVar
 from ..errors import OptexploreError, brief
 from . import checkpoint, clipping
 from .backend import bare_step, make_backend, step_backend
-from .behaviour import closure_is_enough, shrinkage_of, step_with
-from .config import as_meant, plain, read_knob
+from .behaviour import closure_is_enough, group_shrinkage, step_with
+from .config import plain, read_knob
 from .kernels import check_compiler
 from .options import OWN_RULE, OptimizerOptions
 from .packer import Packer
@@ -379,20 +379,13 @@ class Optimizer(torch.optim.Optimizer, Generic[OptionsT]):
         decay = group.get("weight_decay")
         if (own := self.own_rate(group, rate)) is not None:
             return [own * (decay or 0) if group.get("decouple", True) else 0.0] * len(params)
-        moving = {"lr", *map(rule.field_of, self.steering.driven)}
-        options = {
-            k: as_meant(group[k]) for k in rule.hyperparameters() if k in group.keys() - moving
-        }
-        scale = 1.0
-        if isinstance(decay, float):  # which may be scheduled, so one measurement must serve
-            options["weight_decay"], scale = 0.125, 8 * decay
-        key = tuple(item for item in options.items() if isinstance(item[1], Hashable))
-        found = {axes: shrinkage_of(rule, key, axes) for axes in {param.ndim for param in params}}
+        axes = {param.ndim for param in params}
+        found = {each: group_shrinkage(rule, group, self.steering.driven, each) for each in axes}
         shares = []
         for param in params:
             factor, with_rate, with_size = found[param.ndim]
             size = param.detach().float().square().mean().sqrt() if with_size else 1.0
-            shares.append(scale * factor * (rate if with_rate else 1.0) * size)
+            shares.append(factor * (rate if with_rate else 1.0) * size)
         return shares
 
     # Steering

@@ -317,6 +317,11 @@ def _check(timeline: Timeline, edits: list[Edit]) -> None:
         "its model has sparse gradients": any(
             getattr(module, "sparse", None) is True for module in trainer.model.modules()
         ),
+        "it is cautious, and an edit may have changed how it decays the weights": any(
+            timeline.config_after(count).extra("cautious")
+            and edit.changes.keys() - {"lr", "weight_decay", *CLIPS}
+            for count, edit in enumerate(edits)
+        ),
         "its plateau schedule follows the validation, which the program does not do": any(
             timeline.config_after(count).plateau for count in range(len(edits) + 1)
         ),

@@ -74,6 +74,12 @@ def test_every_optimizer_alone_and_with_every_option(name):
     check(config.replace(cautious=True, ema_decay=0.8))
 
 
+def test_caution_leaves_adafactors_decay_as_its_rule_has_it():
+    code = ox.Adafactor(lr=0.1, weight_decay=0.1, cautious=True).to_code()
+    rms = "param.detach().float().square().mean().sqrt()"
+    assert f'shrink = group["weight_decay"] * group["lr"] * {rms}\n' in code
+
+
 def test_torchs_other_classes():
     check(ox.optimizer(torch.optim.ASGD, lr=0.1, lambd=0.01, maximize=True, cautious=True))
     check(ox.optimizer(torch.optim.LBFGS, lr=0.1, max_iter=2, clip_norm=0.5), closure=True)
@@ -92,7 +98,9 @@ class Tied(nn.Module):
 def test_muon_knows_a_tied_table_and_a_groups_own_choice():
     model = Tied().double()
     groups = [ox.Group("body.1", orthogonalize="all")]
-    check(ox.Muon(lr=0.02, groups=groups), lambda: copy.deepcopy(model))
+    config = ox.Muon(lr=0.02, groups=groups, adamw_lr_mult=0.3)
+    for each in config, config.replace(cautious=True, decay_bias_and_norm=False):
+        check(each, lambda: copy.deepcopy(model))
 
 
 def test_groups_with_their_own_rules():
@@ -106,7 +114,7 @@ def test_groups_with_their_own_rules():
     curves = {"weight_decay": ox.Linear(), "clip_norm": ox.Linear(floor=0.1)}
     config = ox.AdamW(lr=0.01, groups=groups, schedules=curves, clip_norm=1.0)
     check(config.replace(schedule="torch.OneCycleLR", decay_bias_and_norm=False))
-    check(config, closure=True)
+    check(config.replace(cautious=True), closure=True)
 
 
 def test_patterns_see_through_wrappers_but_not_through_a_layer_called_module():
@@ -247,6 +255,21 @@ class Clamped(ox.Lion):
 
 def test_a_rule_may_call_a_built_in_one():
     check(Clamped(lr=0.02))
+
+
+class Spectral(ox.OptimizerConfig):
+    weight_decay: float = 0.3
+
+    def rule(xp, h, t, w, g):
+        if len(w.shape) < 2:
+            return w - h.lr * xp.clip(xp.tanh(g), -0.1, 0.1), {}
+        u, s, vt = xp.svd(g)
+        top = xp.eigenvalues(g @ g.mT + xp.eye(len(g)))[0]
+        return w * (1 - h.lr * h.weight_decay) - h.lr * (u * xp.abs(s)) @ vt / top, {}
+
+
+def test_a_cautious_matrix_rule_that_decays_only_its_matrices():
+    check(Spectral(lr=0.1, cautious=True))
 
 
 CELL = """

@@ -175,6 +175,7 @@ def test_refusals_give_the_cause():
     stepping = ox.Task(layers, (X, Y), step_fn=lambda model, opt, batches: 0.0)
     resumed = ox.Run.from_checkpoint(run_of().task, "sgd", layers().state_dict(), step=2)
     for cause, run in {
+        "cautious": run_of(ox.SGD(cautious=True)).set(momentum=0.5),
         "plateau": run_of(ox.Adam(schedule="plateau")),
         "drop at step 2": run_of().advance(2).set(drop=[1]).advance(2),
         "seed at step 0": run_of().set(seed=1),

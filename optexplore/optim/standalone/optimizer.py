@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['add_tensors', 'has_averages', 'add_optimizer', 'code_for']
 
-# %% ../../../nbs/optim/standalone/optimizer.ipynb #3fa633a4
+# %% ../../../nbs/optim/standalone/optimizer.ipynb #c783aab5
 import inspect
 import math
 import re
@@ -18,8 +18,10 @@ import torch
 from ...errors import OptexploreError
 from ..arrays import Tensors
 from ..backend import finish_rules
+from ..behaviour import group_shrinkage
 from ..groups import Group
 from ..options import OptimizerOptions
+from ..param_groups import named_params, split
 from ..schedules.base import Clock
 from .schedules import Formulas, simplified
 from .source import Source, call, chosen, function, literal, refuse
@@ -48,7 +50,7 @@ class {name}(torch.optim.Optimizer):
                 g = -g if h.maximize else g  #? maximize
                 state = dict(self.state[param])
                 t = state.pop("step", 0) + 1
-                update = {rule}(Tensors(dtype), h, t, w, g, **state)
+                update = {rule}(Tensors(dtype, w.device), h, t, w, g, **state)
                 self.keep(param, t, *update)  #? not sums
                 if isinstance(update, Generator):  # it needs a sum over the model  #? sums
                     waiting[update] = param, t  #? sums
@@ -81,7 +83,7 @@ def _optimizer_class(source: Source, config: OptimizerOptions) -> str:
 def add_tensors(source: Source) -> None:
     """Add the class of `xp` if the module has a rule, with the methods that it may call."""
     text, methods = "\n".join(source.parts), dict[str, str]()
-    if "Tensors(dtype)" not in text:
+    if "Tensors(dtype, " not in text:
         return
     names = {
         "xp",
@@ -132,6 +134,10 @@ class Combined(torch.optim.Optimizer):
             part.param_groups, part.state = self.groups_of(rule), self.state
             part.step()
         return loss'''
+
+
+_REST = Group("*", name="default")
+_ANY_CLOCK = Clock(1000, 10)  # for asking which options are scheduled
 
 
 def _rules(config: OptimizerOptions) -> dict[str, OptimizerOptions]:
@@ -250,7 +256,7 @@ def _param_groups(source: Source, config: OptimizerOptions) -> str:
     for group in config.groups:
         test = f"{'elif' if lines else 'if'} {_test(source, group)}:"
         lines += _block(test, _options(source, config, group))
-    rest = _options(source, config, Group("*", name="default"))
+    rest = _options(source, config, _REST)
     lines += _block("else:", rest) if lines else rest
     exempt = 'is_norm or name.endswith("bias") or param.ndim < 2'
     if len(decaying) < len(rules):
@@ -367,11 +373,10 @@ def make_cautious(optimizer):
     def note_starts(optimizer, args, kwargs):
         starts.clear()
         for group in optimizer.param_groups:
-            shrink, sign = 0.0, -1 if group.get("maximize") else 1
+            sign = -1 if group.get("maximize") else 1
+            for param in (param for param in group["params"] if param.requires_grad):
 {shrink}
-            for param in group["params"]:
-                if param.requires_grad:
-                    starts.append((param, param.detach() * (1 - shrink), sign))
+                starts.append((param, param.detach() * (1 - shrink), sign))
 
     @torch.no_grad()
     def keep_downhill(optimizer, args, kwargs):
@@ -407,18 +412,49 @@ def averaged_weights(model, optimizer):
 {setting}
     return {{name: value for name, value in weights.items() if value is not None}}'''
 
-# %% ../../../nbs/optim/standalone/optimizer.ipynb #2520f13a
-def _shrink(source: Source, rule: OptimizerOptions) -> list[str]:
-    """The lines that find the share of a group's weights that its decay removes in this step."""
-    if "weight_decay" not in vars(rule):
-        return []
-    lines = ['shrink = group["lr"] * group["weight_decay"]']
-    if rule.rule and (rate := _method(source, rule, "own_rate", "SimpleNamespace(**group), state")):
-        state = 'state = next(filter(None, map(optimizer.state.get, group["params"])), {})'
-        lines = [state, f'shrink = {rate} * group["weight_decay"]']
-    if "decoupled_weight_decay" in vars(rule):
-        return _block('if group["decoupled_weight_decay"]:', lines)
-    return lines if rule.decoupled else []
+# %% ../../../nbs/optim/standalone/optimizer.ipynb #0d8956f9
+def _shrink(source: Source, config: OptimizerOptions, group: dict[str, Any]) -> str:
+    """An expression for the share of a parameter that its group's decay removes in this step."""
+    rule, scheduled = config.rule_of(group), config.curves(0, _ANY_CLOCK)
+    group = rule.hyperparameters() | group
+    if decays := isinstance(group.get("weight_decay"), float):
+        group["weight_decay"] = 1.0
+    state = 'next(filter(None, map(optimizer.state.get, group["params"])), {})'
+    if rule.rule and (
+        rate := _method(source, rule, "own_rate", f"SimpleNamespace(**group), {state}")
+    ):
+        return f'{rate} * group["weight_decay"]' if decays and group.get("decouple", True) else "0"
+    axes: dict[str, list[int]] = {}
+    for count in range(6):
+        factor, with_rate, with_size = group_shrinkage(rule, group, scheduled, count)
+        terms = {
+            literal(factor): factor != 1,
+            'group["weight_decay"]': decays,
+            'group["lr"]': with_rate,
+        }
+        terms["param.detach().float().square().mean().sqrt()"] = with_size
+        product = " * ".join(term for term, counts in terms.items() if counts)
+        axes.setdefault(product or "1" if factor else "0", []).append(count)
+    *others, usual = axes
+    return "".join(f"{each} if param.ndim in {axes[each]} else " for each in others) + usual
+
+
+def _shrinking(source: Source, config: OptimizerOptions) -> str:
+    """The lines that set `shrink`, as measured for each group that a layer could be sorted into."""
+    if not all(type(r).route.__module__.startswith("optexplore.") for r in _rules(config).values()):
+        refuse("it is cautious, and has its own route method")
+    layer, names = named_params(torch.nn.Linear(2, 2, device="meta")), dict[str, list[str]]()
+    for group in (*config.groups, _REST):
+        for part in split(config, group.label, group.overrides, layer):
+            name = part["name"].removesuffix("/no_decay")
+            names.setdefault(_shrink(source, config, part), []).extend([name, f"{name}/no_decay"])
+    *others, usual = names
+    lines: list[str] = []
+    for each in others:
+        test = f'{"elif" if lines else "if"} group["name"] in {literal(sorted(set(names[each])))}:'
+        lines += _block(test, [f"shrink = {each}"])
+    lines += _block("else:", [f"shrink = {usual}"]) if lines else [f"shrink = {usual}"]
+    return "\n".join(lines)
 
 
 def _evaluated(source: Source, rule: OptimizerOptions) -> list[str]:
@@ -435,10 +471,7 @@ def _hooks(source: Source, config: OptimizerOptions, clips: Collection[str]) -> 
         lines += _block("for group in optimizer.param_groups:", settings)
         lines.append(f"optimizer.register_step_pre_hook({hook})")
     if config.extra("cautious"):
-        if config.group_rules:
-            refuse("it is cautious, and has groups with their own rules")
-        shrink = "\n".join(_for_each_rule(config, lambda rule: _shrink(source, rule)))
-        text = _CAUTION.format(shrink=textwrap.indent(shrink, 12 * " "))
+        text = _CAUTION.format(shrink=textwrap.indent(_shrinking(source, config), 16 * " "))
         lines.append(f"{source.add(text)}(optimizer)")
     if (decay := config.extra("ema_decay")) is not None:
         lines.append(f"averages = {source.add(_EMA)}(model, optimizer, decay={literal(decay)})")
@@ -489,7 +522,7 @@ def add_optimizer(
     formulas = Formulas(source, [*epochs, "cuts"] if config.plateau else epochs)
     lines = [f"lr = {literal(1.0 if config.lr is None else config.lr)}"]
     lines += [_construction(source, config, fused), _scheduler(formulas, config)]
-    if others := [name for name in config.curves(0, Clock(1000, 10)) if name != "lr"]:
+    if others := [name for name in config.curves(0, _ANY_CLOCK) if name != "lr"]:
         lines.append(_following(formulas, config, others))
     lines += [*_hooks(source, config, clips), "return optimizer, scheduler"]
     usage = chosen(_USAGE, observes=config.plateau, averages=has_averages(config))

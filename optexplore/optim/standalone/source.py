@@ -52,6 +52,8 @@ def call(start: str, arguments: Iterable[str], end: str = "") -> str:
     arguments = list(arguments)
     if len(line := f"{start}({', '.join(arguments)}){end}") <= 96:
         return line
+    if len(line := ", ".join(arguments)) <= 92:
+        return f"{start}(\n    {line}\n){end}"
     return f"{start}(\n" + "".join(f"    {argument},\n" for argument in arguments) + f"){end}"
 
 
@@ -134,6 +136,9 @@ def _body(text: str, node: Any) -> str:
     strings = (n for each in code for n in ast.walk(each) if isinstance(n, ast.Constant))
     if shares_line or any(each.lineno != each.end_lineno for each in strings):
         return "\n".join(map(ast.unparse, node.body))
+    for each in (each for each in node.body if isinstance(each, ast.AnnAssign) and each.value):
+        annotation = f": {ast.unparse(each.annotation)} ="
+        lines[each.lineno - 1] = lines[each.lineno - 1].replace(annotation, " =", 1)
     return textwrap.dedent("\n".join(lines[start : node.end_lineno]))
 
 # %% ../../../nbs/optim/standalone/source.ipynb #b58f1b13
