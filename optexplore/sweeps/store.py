@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'VERSION', 'key_of', 'folder_name', 'identity', 'StoreHeader', 'FirstSteps', 'Stored', 'TrialStore']
 
-# %% ../../nbs/sweeps/store.ipynb #9050800d
+# %% ../../nbs/sweeps/store.ipynb #d9288d82
 import hashlib
 import json
 import math
@@ -33,6 +33,7 @@ from ..progress import listening
 from ..runs import sameness
 from ..runs.devices import environment
 from .digests import code_in, data_digest, digest, digests
+from .dispatch import divide, run_chunk
 from optexplore.sweeps.trials import (
     Outcome,
     Trial,
@@ -189,7 +190,7 @@ class TrialStore:
         old = [(t, s) for t in wanted for s in self.stored.get(key_of(t), []) if s.stamp is None]
         if not old:
             return
-        if self.old_ones_repeat or self._repeats(*_middling(old), device):
+        if self.old_ones_repeat or self._repeats(old, device):
             self.old_ones_repeat = True
             files = {file: json.loads(file.read_bytes()) for file in {s.file for _, s in old}}
             for trial, stored in old:
@@ -287,13 +288,16 @@ class TrialStore:
                 stacklevel=2,
             )
 
-    def _repeats(self, trial: Trial, then: Outcome, device: torch.device) -> bool:
+    def _repeats(self, old: list[tuple[Trial, Stored]], device: torch.device) -> bool:
         """Run a whole trial again, and if it differs, move all the trials to another folder."""
+        (trial, then), task, options = _middling(old), self.task, self.trial_options
         with listening(lambda pieces: None):
-            now = train_alone(self.task, trial, self.trial_options, device, packed=False)
-        found = sameness.first_difference(_ending(then), _ending(now), 1e-3)
-        if now.status != then.status and not now.out_of_memory:
-            found = f"it had {then.status}, and has now {now.status}"
+            found = _difference(then, train_alone(task, trial, options, device, packed=False))
+            if found:  # that may be rounding, so it runs once more as a sweep would run it
+                chunks = divide(task, [each for each, _ in old], options, device, 2**30)
+                chunk = next(chunk for chunk in chunks if trial in chunk.trials)
+                now = run_chunk(task, chunk, options, device)[chunk.trials.index(trial)]
+                found = _difference(then, now)
         if found:
             aside = unused_path(self.folder / "superseded")
             aside.mkdir()
@@ -312,6 +316,12 @@ class TrialStore:
 def _ending(outcome: Outcome) -> dict[str, float]:
     ends = {f"the validation {name}": curve[-1] for name, curve in outcome.curves.items() if curve}
     return {"the training loss": outcome.train_loss, **ends} if outcome.status == "finished" else {}
+
+
+def _difference(then: Outcome, now: Outcome) -> str:
+    if now.status != then.status and not now.out_of_memory:
+        return f"it had {then.status}, and has now {now.status}"
+    return sameness.first_difference(_ending(then), _ending(now), 1e-3)
 
 
 def _middling(old: list[tuple[Trial, Stored]]) -> tuple[Trial, Outcome]:

@@ -300,6 +300,16 @@ def test_the_sample_store_of_version_3_opens(tmp_path):
     assert len(list(store.rglob("trials-*"))) == 1
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_old_store_whose_rates_amplify_rounding_opens_whole(tmp_path):
+    def sweep():
+        return ox.sweep("spirals", "adam", {"lr": [0.3, 0.4, 0.5]}, 150, store=tmp_path).table
+
+    table, file = sweep(), next(tmp_path.glob("trials-*"))
+    file.write_text(file.read_text().replace('"stamp"', '"unknown"'))  # as version 2 wrote it
+    assert sweep().equals(table) and '"stamp"' in file.read_text()
+
+
 def test_a_killed_writers_draft_is_cleared_and_a_living_ones_is_not(tmp_path):
     code = "import os, sys\nfrom optexplore.files import atomic_write\n"
     code += "with atomic_write(sys.argv[1]): os._exit(9)"
