@@ -228,6 +228,15 @@ class Document:
         if value is not ABSENT and not is_off(value):
             self.notes.append(f"{dotted(key)} is not applied: {what}.")
 
+    def refuse(self, key: Key, why: str) -> None:
+        """Refuse the file if it turns on the option at `key`, which changes the steps."""
+        value = self.raw(*key)
+        if value is not ABSENT and not is_off(value):
+            raise OptexploreError(
+                f"{dotted(key)} cannot be applied: {why}. To read the file without it, pass "
+                f"overrides=['{dotted(key)}=null']."
+            )
+
     def _find(self, key: Key, trail: tuple[Key, ...] = ()) -> tuple[Key, Any]:
         """The value at `key`, following references to whole values, and where it was found."""
         self._visits += 1

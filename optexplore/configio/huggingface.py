@@ -45,13 +45,12 @@ _NOT_APPLIED = {
     "embedding_lr_scale embedding_learning_rate lr_groups",
     "it changes the schedule": "lr_quadratic_warmup cosine_constant_lr_ratio relora relora_steps "
     "jagged_restart_steps",
-    "an optimizer or a scheduler in DeepSpeed's own file would replace these": "deepspeed",
 }
 _EXACT = "adamw_torch adamw_torch_fused adamw_torch_xla adamw_torch_npu_fused adamw_apex_fused"
-_RULES = "adamw", "lion", "ademamix", "adafactor", "sgd", "adagrad", "rmsprop"
+_RULES = "adamw", "lion", "ademamix", "adafactor", "sgd", "adagrad", "rmsprop", "muon"
 _PACKAGING = {"torch", "bnb", "paged", "32bit", "ao"}
 _CHANGES = {"8bit": "8-bit state", "4bit": "4-bit state", "fp8": "8-bit state"}
-_CHANGES |= {"galore": "GaLore's projection", "layerwise": "updates during the backward pass"}
+_CHANGES |= {"hf": "its slightly larger ε in the first steps"}
 
 # %% ../../nbs/configio/huggingface.ipynb #d8dcaf5b
 def is_axolotl(block: Any) -> bool:
@@ -60,7 +59,7 @@ def is_axolotl(block: Any) -> bool:
     if not keys & {"learning_rate", "optimizer"} or keys & {"optim", "lr_scheduler_type"}:
         return False
     named = str(block.get(spelling(block, "optimizer"))).lower()
-    hinted = re.search("adamw_(torch|bnb|8bit)|paged_", named) and not keys & _NOT_AXOLOTLS
+    hinted = re.search("adamw_(torch|bnb|8bit)|paged_|^muon$", named) and not keys & _NOT_AXOLOTLS
     return "base_model" in keys or bool(hinted)
 
 
@@ -85,7 +84,8 @@ def _rule(file: Document, named: Option) -> str:
         raise named.is_not(
             "an optimizer that we have. The choices are "
             f"adamw_torch, schedule_free_adamw, {', '.join(_RULES[1:])}, and their paged and 8-bit "
-            f"forms. To read the rest of the file, pass overrides=['{named.key}=adamw_torch']."
+            "forms. The file's rate suits only its own optimizer, so to read the rest, override "
+            f"both: overrides=['{named.key}=adamw_torch', 'learning_rate=...']."
         )
     if written != rules[0]:
         lost = " and ".join(_CHANGES[word] for word in words if word in _CHANGES)
@@ -101,6 +101,28 @@ def _optim_args(option: Option | None) -> Options:
     if not isinstance(given, dict):
         given = dict(pair.partition("=")[::2] for pair in str(given).split(",") if pair.strip())
     return {name.strip(): Option(f"{option.key}.{name.strip()}", v) for name, v in given.items()}
+
+
+_MUON_SCALES = {"spectral_norm": "spectral_unclamped", "rms_norm": "match_rms_adamw"}
+
+
+def _muon_options(file: Document, stated: Options) -> Options:
+    """The options that axolotl hands to Muon."""
+    extra = _optim_args(stated.get("optim_args"))
+    scale = extra.pop("adjust_lr", Option("optim_args.adjust_lr", "spectral_norm"))
+    if scale.text not in _MUON_SCALES:
+        raise scale.is_not(f"a scaling that we have. The choices are {' and '.join(_MUON_SCALES)}.")
+    betas = [stated[name].value for name in ("adam_beta1", "adam_beta2") if name in stated]
+    options = {
+        "adjust_lr_fn": Option(scale.key, _MUON_SCALES[scale.text]),
+        "adamw_betas": Option(
+            "adam_beta1 or adam_beta2", betas if len(betas) == 2 else [0.9, 0.95]
+        ),
+    }
+    file.notes.append(
+        "axolotl also gives lm_head to AdamW, and spares it and embed_tokens the decay. Add groups."
+    )
+    return options | {"momentum" if name == "mu" else name: each for name, each in extra.items()}
 
 
 def _rule_options(file: Document, rule: str, given: Options) -> Options:
@@ -185,12 +207,14 @@ def read_arguments(file: Document, key: Key) -> OptimizerConfig:
     given = options_in(dotted(key), defaults) | stated
     for what, unused in _NOT_APPLIED.items():
         for name in unused.split():
-            file.not_applied((*key, name), what)
+            file.refuse((*key, name), what)
+    why = "an optimizer or a scheduler in DeepSpeed's own file would replace these"
+    file.not_applied((*key, "deepspeed"), why)
     named = given["optim"]
     if "adafactor" in given and not is_off(given["adafactor"].value):
         named = Option(given["adafactor"].key, "adafactor")
     rule = _rule(file, named)
-    options = _rule_options(file, rule, given)
+    options = _muon_options(file, stated) if rule == "muon" else _rule_options(file, rule, given)
     options |= {"name": Option(named.key, rule), "lr": given["learning_rate"]}
     options |= {"weight_decay": given["weight_decay"], "decay_bias_and_norm": Option("", False)}
     options["schedule"] = Option("", _schedule(file, key, given, axolotl))

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['NemoReader', 'read_nemo']
 
-# %% ../../nbs/configio/nemo.ipynb #2824124d
+# %% ../../nbs/configio/nemo.ipynb #93412f34
 from typing import Any
 
+from .classes import beside, clipping
 from optexplore.configio.documents import (
     ABSENT,
     Document,
@@ -16,6 +17,7 @@ from optexplore.configio.documents import (
     Options,
     dotted,
     make_schedule,
+    names,
     naming_key,
     options_in,
     read_optimizer,
@@ -123,9 +125,10 @@ class NemoReader:
             options |= {"eps": adam["eps"]} if "eps" in adam else {}
             named, unused = Option(named.key, "adamw"), sgd
         else:
-            options, unused = options | sgd, adam
+            usual = {"momentum": 0.9, "weight_decay": 0.01} if named.text.lower() == "sgd" else {}
+            options, unused = options_in(block.key, usual) | options | sgd, adam
         self.aside += [option.key for option in unused.values()]
-        if (clip := options.pop("clip_grad", None)) and str(clip.value) not in ("0", "0.0"):
+        if (clip := options.pop("clip_grad", Option(f"{block.key}.clip_grad", 1.0))).number > 0:
             options["clip_norm"] = clip
         return {**options, "name": named}
 
@@ -174,11 +177,12 @@ def read_nemo(document: Document, key: Key) -> OptimizerConfig:
     options["name"] = Option(named.key, name)
     if given:
         options["schedule"] = Option(given[0].key, reader.schedule(given[0]))
+    if "config" not in names(document.raw(*key)):  # Megatron clips by its own limit
+        options = clipping(document, key) | options
+    if "_target_" in options:
+        options |= beside(document, key, options)
     config = read_optimizer(dotted(key), options)
-    if reader.trainer("gradient_clip_val") > 0 and config.clip_norm is None:
-        document.notes.append("trainer.gradient_clip_val is not applied. To clip, set clip_norm.")
-    if document.raw(*key[:-1], "optim_param_groups") not in (ABSENT, None):
-        document.notes.append("optim_param_groups is not applied. For rates by module, set groups.")
+    document.refuse((*key[:-1], "optim_param_groups"), "for rates by module, set groups")
     if reader.aside:
         document.notes.append(f"Set aside: {', '.join(reader.aside)}.")
     return config

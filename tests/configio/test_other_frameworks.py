@@ -102,12 +102,14 @@ def test_each_familys_warm_up(load, file, steps, warmup):
 
 def test_what_is_not_applied_is_said(load):
     text = "optimizer: paged_adamw_8bit\nlearning_rate: 2e-5\nloraplus_lr_ratio: 16\ndeepspeed:"
-    config = load(text)
+    with pytest.raises(ox.OptexploreError, match="loraplus_lr_ratio=null"):
+        load(text)
+    config = load(text, "loraplus_lr_ratio=null")
     assert (config.name, config.lr, config.schedule.name) == ("adamw", 2e-5, "transformers.cosine")
     notes = " ".join(config.notes)
-    assert "8-bit" in notes and "loraplus_lr_ratio" in notes and "deepspeed" not in notes
-    assert "GaLore" in str(load("optim: galore_adamw\nlearning_rate: 1e-3").notes)
-    assert "use_galore" in str(load("finetuning_type: full\nuse_galore: true").notes)
+    assert "8-bit" in notes and "deepspeed" not in notes
+    old = load("optim: adamw_hf\nlearning_rate: 1e-3")
+    assert old == load("optim: adamw_torch\nlearning_rate: 1e-3") and "adamw_hf" in str(old.notes)
     nested = "model_name_or_path: m\ntraining: {learning_rate: 0.5, num_train_epochs: 1}"
     assert load(nested, "training.weight_decay=0.2").weight_decay == 0.2
 
@@ -117,10 +119,45 @@ def test_a_trainers_own_keys_outweigh_axolotls_spelling(load):
     assert rates(config, 4) == pytest.approx([5e-5 * left for left in (1, 0.75, 0.5, 0.25)])
 
 
-@pytest.mark.parametrize("key", ["lr", "weight_decay", "max_grad_norm", "grad_clip", "ema_decay"])
-def test_a_key_beside_a_class_is_never_passed_over_in_silence(load, key):
-    config = load({"model": {"optimizer": {"_target_": "torch.optim.SGD"}, key: 0.5}})
-    assert config == ox.SGD() and f"model.{key} is not applied" in config.notes[0]
+def test_axolotls_muon_scales_a_wide_matrix_down(load):
+    text = "optimizer: muon\nlearning_rate: 0.02\nlr_scheduler: constant\nadam_beta1: 0.5\n"
+    config, rms = load(text), load(text + "optim_args: {adjust_lr: rms_norm, mu: 0.8}")
+    assert (config.adamw_betas, config.weight_decay, rms.momentum) == ((0.9, 0.95), 0, 0.8)
+    moves = []
+    for each in (config, rms):
+        layer = nn.Linear(16, 4, bias=False)
+        before, layer.weight.grad = layer.weight.detach().clone(), torch.eye(4, 16)
+        each.build(layer).step()
+        moves.append((before - layer.weight)[0, 0].item())
+    assert moves[0] / moves[1] == pytest.approx(math.sqrt(4 / 16) / (0.2 * math.sqrt(16)), 1e-3)
+
+
+@pytest.mark.parametrize("block", ["optimizer", "optim"])
+def test_a_number_beside_a_class_is_applied_or_refused(load, block):
+    def file(outer=None, **beside):
+        return {"model": {block: {"_target_": "torch.optim.SGD"}, **beside}, **(outer or {})}
+
+    given = {"learning_rate": "3e-5", "weight_decay": 0.5, "max_grad_norm": 2}
+    assert load(file(**given)) == ox.SGD(lr=3e-5, weight_decay=0.5, clip_norm=2)
+    assert load(file({"lr": 0.5}, lr="${lr}", grad_clip=0)) == ox.SGD(lr=0.5)
+    for vague, option in (
+        (file({"lr": 0.5}), "lr"),
+        (file(learning_rate=0.1, lr=0.5), "lr"),
+        (file(grad_clip=0.5), "clip_norm"),
+    ):
+        with pytest.raises(ox.OptexploreError, match=f"'model.{block}.{option}=0.5'"):
+            load(vague)
+        assert load(vague, f"model.{block}.{option}=0.5") == ox.SGD(**{option: 0.5})
+
+
+def test_nemos_clipping_is_the_trainers_or_megatrons(load):
+    optim = {"model": {"optim": {"name": "adam"}}}
+    assert load(optim | {"trainer": {"gradient_clip_val": 5}}) == ox.Adam(clip_norm=5)
+    assert load(optim | {"trainer": {"gradient_clip_val": 0.0}}) == ox.Adam()
+    by_value = {"gradient_clip_val": 5, "gradient_clip_algorithm": "Value"}
+    assert load(optim | {"trainer": by_value}) == ox.Adam(clip_value=5)
+    megatron = {"_target_": "nemo.MegatronOptimizerModule", "config": {"optimizer": "sgd"}}
+    assert load({"optim": megatron}) == ox.SGD(momentum=0.9, weight_decay=0.01, clip_norm=1)
 
 
 def test_a_rate_that_the_block_refers_to_needs_no_note(load):
@@ -272,6 +309,9 @@ UNNAMED = "trainer: {max_epochs: 3}\noptimizer: {lr: 0.2}"
         ("name: adamw\nlearning_rate: 0.1\nwarmup_ratio: 0.1", "learning_rate"),
         ("optim: {lr: 0.1, momentum: 0.9}", "optim.name is missing"),
         ("optim:\n\tname: adam", "line 2 has a tab"),
+        ("optim: galore_adamw\nlearning_rate: 1e-2", "override both"),
+        ("finetuning_type: full\nuse_galore: true", "use_galore cannot be applied"),
+        ("model: {optim: {name: adam}, optim_param_groups: {a: {lr: 1}}}", "set groups"),
     ],
 )
 def test_refusals_name_the_cause(load, text, message):

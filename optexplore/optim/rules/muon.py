@@ -60,6 +60,8 @@ def muon(
     matrix = ahead.reshape(w.shape[0] if len(w.shape) >= 2 else 1, -1)
     rows, columns = matrix.shape
     scale = math.sqrt(max(1, rows / columns))
+    if h.adjust_lr_fn == "spectral_unclamped":  # which also scales a wide matrix down
+        scale = math.sqrt(rows / columns)
     if h.adjust_lr_fn == "match_rms_adamw":
         scale = 0.2 * math.sqrt(max(rows, columns))
     step = scale * orthogonalize(xp, h, matrix).reshape(w.shape)
@@ -83,7 +85,7 @@ class Muon(OptimizerConfig):
     ] = (3.4445, -4.775, 2.0315)
     eps: Eps = 1e-7
     adjust_lr_fn: Annotated[
-        Literal["original", "match_rms_adamw"] | None,
+        Literal["original", "match_rms_adamw", "spectral_unclamped"] | None,
         Knob("How the step is scaled for a matrix's shape", rare=True),
     ] = None
     orthogonalize: Annotated[
