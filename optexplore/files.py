@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'as_path', 'lock', 'clear_drafts', 'atomic_write', 'as_text', 'write_csv', 'unused_path', 'new_run_folder',
-           'home_folder', 'blaming']
+           'home_folder', 'blaming', 'open_zip']
 
-# %% ../nbs/files.ipynb #8ab83efc
+# %% ../nbs/files.ipynb #d2f8940c
+import io
 import itertools
 import os
 import shutil
@@ -138,3 +139,21 @@ def blaming(
             first = errors()[0]
             reason = " ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
         raise OptexploreError(f"{path} is damaged, or is not {kind} ({reason}).", field) from None
+
+# %% ../nbs/files.ipynb #9a320fc6
+def open_zip(file: BinaryIO) -> zipfile.ZipFile:
+    """An archive whose members are safe to read whole. Raises `ValueError` if they are not."""
+    archive = zipfile.ZipFile(file)
+    size, unpacked = file.seek(0, os.SEEK_END), sum(each.file_size for each in archive.infolist())
+    if unpacked > 20 * size + 2**25:
+        raise ValueError(f"its {size:,} bytes would unpack to {unpacked:,}")
+    methods = {each.compress_type for each in archive.infolist()} - {zipfile.ZIP_STORED}
+    if not methods:
+        return archive
+    if methods != {zipfile.ZIP_DEFLATED}:
+        raise ValueError("it is compressed by an unusual method")
+    with zipfile.ZipFile(stored := io.BytesIO(), "w") as plain:
+        for each in archive.infolist():
+            with archive.open(each) as member:
+                plain.writestr(each.filename, member.read(each.file_size + 1))
+    return zipfile.ZipFile(stored)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PACKAGES', 'EXTRAS', 'EXTENSIONS', 'CHECKS', 'version', 'doctor']
 
-# %% ../../nbs/cli/doctor.ipynb #56054292
+# %% ../../nbs/cli/doctor.ipynb #5b8e5df1
 import platform
 import shutil
 import subprocess
@@ -15,11 +15,19 @@ from importlib import metadata
 from importlib.resources import files
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
 from ..errors import OptexploreError
 from ..files import atomic_write, home_folder
+from ..versions import BOUNDS
 
 PACKAGES = "optexplore torch numpy jupyterlab notebook ipykernel ipywidgets anywidget plotly"
-EXTRAS = {"cluster": ["distributed"], "frameworks": ["fastai", "lightning"]}
+EXTRAS = {
+    "cluster": ["distributed"],
+    "figures": ["matplotlib"],
+    "frameworks": ["fastai", "lightning"],
+}
 EXTENSIONS = {"@jupyter-widgets/jupyterlab-manager": "jupyterlab_widgets", "anywidget": "anywidget"}
 
 # %% ../../nbs/cli/doctor.ipynb #b52c1e9a
@@ -31,9 +39,11 @@ def version(package: str) -> str | None:
 
 
 def _versions() -> str:
-    least = {"ipywidgets": 8, "jupyterlab_widgets": 3, "ipykernel": 6, "jupyterlab": 4, "plotly": 6}
-    old = [p for p, major in least.items() if int((version(p) or "0").split(".")[0]) < major]
-    return f"Missing or too old. Run: pip install --upgrade {' '.join(old)}" if old else ""
+    wanted, unfit = BOUNDS | {"jupyterlab": ">=4.4", "jupyterlab_widgets": ">=3"}, []
+    for package, bounds in wanted.items():
+        if Version(version(package) or "0").base_version not in SpecifierSet(bounds):
+            unfit.append(f'"{package}{bounds}"')
+    return f"Missing, too old or too new. Run: pip install {' '.join(unfit)}" if unfit else ""
 
 
 def _extensions() -> str:
@@ -85,7 +95,7 @@ def _home() -> str:
 
 
 CHECKS: dict[str, Callable[[], str]] = {
-    "the widget packages are recent enough": _versions,
+    "the packages' versions are supported": _versions,
     "their browser extensions are installed and enabled": _extensions,
     "`jupyter lab` is this environment's": _server,
     "the kernel is this environment's": _kernel,

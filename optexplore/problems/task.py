@@ -88,7 +88,7 @@ class Task:
     name
         What dashboards call it.
     count
-        `count(batch)`: what a batch's loss is a mean over, where torch's own losses do not show it.
+        `count(batch)`: what a batch's loss is a mean over, where its own calls do not show it.
     step_fn
         `step_fn(model, optimizer, batches)` takes one whole step itself, and returns the loss.
     layer_modes
@@ -128,7 +128,7 @@ class Task:
         self.name = name or str(getattr(model, "__name__", type(model).__name__)).strip("<>")
         self.picture: Callable[[nn.Module], Drawing] | None = None  # draws what a model has learnt
         self.uid = uuid.uuid4().hex  # on the models that carry a copy of its criterion
-        self.learnt: set[str] = set()  # what using it has shown, so that it is found out once
+        self.learnt: dict[str, Any] = {}  # what using it has shown, so that it is found out once
 
     def with_batch_size(self, batch_size: int) -> Self:
         """The same task in batches of another size."""
@@ -222,7 +222,8 @@ class Task:
         )
 
     def _overrides(self, method: str) -> bool:
-        return getattr(getattr(self, method), "__func__", None) is not getattr(Task, method)
+        # Under `torch.compile` a bound method's `__func__` is never the class's own function.
+        return method in vars(self) or getattr(type(self), method) is not getattr(Task, method)
 
     def __repr__(self) -> str:
         train = f"{self.train.size:,} training examples" if self.train.size else "training data"
@@ -249,6 +250,11 @@ def score(task: Task, model: nn.Module, batch: Batch, watch: bool = True) -> Sco
         scored = task._scored(model, batch, watch)
     if task.count_fn is not None or task._overrides("count"):
         scored.count, scored.certain, scored.summed = task.count(batch), True, False
+    elif isinstance(divisor := task.learnt.get("count"), losses.Divisor):
+        if watch and not scored.certain:
+            scored.count, scored.guess = divisor.count_of(scored), scored.count
+    elif divisor == "sum":
+        scored.summed = True
     return scored
 
 
@@ -286,7 +292,7 @@ def without_gradients(task: Task, work: Callable[[], T]) -> T:
                 raise
     with torch.enable_grad():
         result = work()
-    task.learnt.add("differentiates")
+    task.learnt["differentiates"] = True
     return result
 
 # %% ../../nbs/problems/task.ipynb #4a2721e6

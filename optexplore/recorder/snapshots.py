@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LiveObjects', 'named_tensors', 'optimizer_as_data', 'TooLarge', 'Snapshots']
 
-# %% ../../nbs/recorder/snapshots.ipynb #786e6bd9
+# %% ../../nbs/recorder/snapshots.ipynb #1a9e7f96
 import contextlib
 import gc
 import json
@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from ..optim.unwrapping import bare, is_ours, uncompiled
+from ..problems.batches import as_it_is
 from .calls import Call, results_in
 from .copies import Copies
 from .objects import Known, storage_of
@@ -80,16 +81,12 @@ def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return {uncompiled(name): tensor for name, tensor in pairs}
 
 
-def _as_it_is(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
-
-
 def _storable(options: dict[str, Any]) -> dict[str, Any]:
     """Those that need no pickle, and are not functions or the like."""
     kept = {}
     for name, value in options.items():
         with contextlib.suppress(Unstorable):
-            pack(value, {}, _as_it_is)
+            pack(value, {}, as_it_is)
             kept[name] = value
     return kept
 
@@ -127,8 +124,8 @@ def _optimizer(opt: Any, known: Known, tensors: dict[str, torch.Tensor]) -> dict
     return {
         "config": optimizer_as_data(opt),
         "groups": [[[known.number_of(p), list(p.shape)] for p in group] for group in params],
-        "optimizer": pack(state_dict, tensors, _as_it_is),
-        "attributes": pack(_storable(plain), tensors, _as_it_is),
+        "optimizer": pack(state_dict, tensors, as_it_is),
+        "attributes": pack(_storable(plain), tensors, as_it_is),
     }
 
 
@@ -146,8 +143,8 @@ def _module(
     return {
         "parameters": {name: [known.number_of(p), list(p.shape)] for name, p in params.items()},
         "left_out": {name: checksum(sample_of([params[name]])) for name in absent},
-        "model": pack({k: t for k, t in named.items() if k not in absent}, tensors, _as_it_is),
-        "extra": pack(extra, tensors, _as_it_is),
+        "model": pack({k: t for k, t in named.items() if k not in absent}, tensors, as_it_is),
+        "extra": pack(extra, tensors, as_it_is),
     }
 
 # %% ../../nbs/recorder/snapshots.ipynb #cd80f195

@@ -385,6 +385,9 @@ class DescribedTrainer(Trainer):
             self.modes = modes
             self.train_mode()
 
+    def check_count(self, batch: Batch) -> None:
+        """They weigh what they did in the script."""
+
     def update(self, batches: list[Batch], step: int) -> Scores:
         source, record, found = self.source, self.source.record(step), list[Scores]()
         scale, skipped = record.scale, record.skipped
@@ -444,7 +447,7 @@ class DescribedTrainer(Trainer):
             _context.reset(token)
         if "weights" not in self.task.learnt:
             checks.check_weights(self.task, self.model, scored.loss)
-            self.task.learnt.add("weights")
+            self.task.learnt["weights"] = True
         return scored
 
     def _over_ranks(self, step: int, scale: Scalar | None) -> Scores:

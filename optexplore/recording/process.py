@@ -256,6 +256,11 @@ class Process:
                     opt.set(lr=opt.config.lr * self.changes.factor)
                     opt.factor = self.changes.factor
 
+    def rebase(self, height: float) -> None:
+        """Make each group's present rate `height` times its base, whatever its own schedule."""
+        for opt in self.steered.values():
+            opt.bases = [(group.get("lr") or 0.0) / height for group in opt.recorded]
+
     def reschedule(self, step: int) -> None:
         """Take up a change of schedule. Each optimizer keeps its state."""
         for number, old in list(self.steered.items()):

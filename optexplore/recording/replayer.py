@@ -258,6 +258,9 @@ class Replayer(Trainer):
         for name in ("seed", "batch_size"):
             if name in changes:
                 self._check_takes_other_data(name)
+        if "cooldown" in changes and self.changes.schedule is None and overrides.schedule:
+            for process in self.processes:
+                process.rebase(overrides.schedule.value(step, 1.0, self.changes.clock))
         self.follow(overrides)
         self.changes.is_made = True
         if config is not None:
@@ -547,7 +550,6 @@ class CallsTask(RecordedTask):
             "loss_fn": RecordedLoss(script, self.carried, self.sampled),
         }
         super().__init__(past, index, starts, restarts, count=_one, **options)
-        self.learnt.add("count")
         self.fingerprint = str(start.get("origin", ""))[:16]  # its name since it began
         for piece in script.pieces(last):
             if piece.about.get("modes"):

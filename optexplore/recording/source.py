@@ -6,7 +6,7 @@
 __all__ = ['MOST_LOOKED_UP', 'POOL_BYTES', 'NO_MORE', 'ExampleLookup', 'pooled', 'DrawnBatches', 'RecordedSteps', 'without_count',
            'spread_over', 'as_data']
 
-# %% ../../nbs/recording/source.ipynb #3fb1fec4
+# %% ../../nbs/recording/source.ipynb #58e00416
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -18,6 +18,7 @@ import torch
 from ..aliases import Batch
 from ..errors import OptexploreError
 from optexplore.problems.batches import (
+    as_it_is,
     batch_size_of,
     columns_of,
     example_ids,
@@ -30,7 +31,7 @@ from ..problems.randomness import CPU, borrowed
 from ..recorder.copies import set_state
 from .batches import COUNT, PlainSteps
 from ..runs.edits import Example, Overrides
-from ..runs.sources import Feed, SeededSteps, as_it_is
+from ..runs.sources import Feed, SeededSteps
 from ..store.steps import PlainBatch, PlainStep
 
 MOST_LOOKED_UP, POOL_BYTES = 200_000, 256 << 20

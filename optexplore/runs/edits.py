@@ -27,7 +27,7 @@ NO_RESTART = {"restart": False}  # and a fork keeps its own
 UNSTEERED = {"steering": False}  # a fork does without what was steered in its script later on
 Example = int | str  # an index, or where a recording has none, a mark made from its contents
 
-# %% ../../nbs/runs/edits.ipynb #3d385128
+# %% ../../nbs/runs/edits.ipynb #88e33e3b
 @dataclass(frozen=True)
 class Overrides:
     skip: frozenset[int] = frozenset()
@@ -84,6 +84,7 @@ def checked(changes: Mapping[str, Any], step: int) -> dict[str, Any]:
         "batch_size": lambda value: whole("batch_size", value, 1, 2**40),
         "precision": lambda value: one_of("precision", value, PRECISIONS),
         "schedule": schedule,
+        "cooldown": lambda value: whole("cooldown", value, 2),
     }
     return {name: readers[name](value) for name, value in changes.items()}
 
@@ -102,7 +103,7 @@ def in_words(changes: Mapping[str, Any]) -> str:
             words.append(f"{name}={value['name'] if name == 'schedule' else value}")
     return ", ".join(words)
 
-# %% ../../nbs/runs/edits.ipynb #88e33e3b
+# %% ../../nbs/runs/edits.ipynb #4e19f51d
 @dataclass(frozen=True)
 class Edit:
     """A change made just before `step`: of hyperparameters, the optimizer, or an override."""
@@ -124,6 +125,8 @@ class Edit:
             return "the optimizer's state kept"
         if self.overrides == UNSTEERED:
             return "without the script's later steering"
+        if "cooldown" in self.overrides:
+            return f"cool-down over {self.overrides['cooldown']:,} steps"
         if self.overrides:
             return in_words(self.overrides)
         if self.optimizer is not None:

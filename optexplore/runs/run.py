@@ -20,6 +20,8 @@ from ..files import PathLike
 from ..optim import registry
 from ..optim.base import OptimizerConfig
 from ..optim.registry import OptimizerLike, Optimizers
+from ..optim.schedules.base import Clock, Schedule, as_schedule
+from ..optim.schedules.cycles import Piecewise
 from ..optim.steering import select
 from ..optim.wrapper import Optimizer
 from ..plots.style import Figure, blank, colour, to_figure
@@ -108,7 +110,7 @@ class Run:
     @property
     def steps(self) -> int:
         """The steps to do in all."""
-        return self.timeline.ends[-1]
+        return self.timeline.end
 
     @property
     def earliest(self) -> int:
@@ -309,6 +311,8 @@ class Run:
         own = [name for name in edits.NAMES if name == "schedule" or name not in knobs]
         asked = {name: changes.pop(name) for name in own if name in changes}
         overrides = edits.checked(asked, self.step)
+        if "schedule" in overrides:
+            _check_not_over(as_schedule(overrides["schedule"]), self.step, self.setup)
         if overrides and changes:  # so that a refusal leaves no half of the change behind
             self.optimizer.steering.checked(self.optimizer.param_groups, group, changes)
         if overrides := {name: value for name, value in overrides.items() if value != []}:
@@ -321,6 +325,12 @@ class Run:
         """Add steps to the run. Schedules keep their planned length, and then their last value."""
         if bound := self.timeline.trainer.bound:
             raise OptexploreError(bound, "steps")
+        if cooldown := self.timeline.cooldown:
+            raise OptexploreError(
+                f"This run ends with a cool-down, after which its rate is 0. Extend the run that "
+                f"it left at step {cooldown.step:,}, or give it another schedule.",
+                "steps",
+            )
         self.timeline.ends.append(self.steps + whole("steps", steps, 1, MAX_STEPS - self.steps))
         return self
 
@@ -341,6 +351,7 @@ class Run:
         step = steps_in(optimizer_state) if step is None else whole("step", step, 0, MAX_STEPS)
         steps = step + 1000 if steps is None and "epochs" not in options else steps
         fresh = Run(task, config, steps, **options)
+        _check_not_over(fresh.config.schedule, step, fresh.setup)
         timeline = at_checkpoint(fresh.timeline, model_state, optimizer_state, step)
         return run_around(timeline, fresh.environment)
 
@@ -392,11 +403,35 @@ class Run:
         if not later_edits and child.trainer.is_steered_after(step):
             child.edit(Edit(step, overrides=edits.UNSTEERED))
         if config is not None:
+            if config.schedule != parent.config_after(child.applied).schedule:
+                _check_not_over(config.schedule, step, self.setup)
             warn_if_unrepeatable(config)
             child.edit(Edit(step, optimizer=config))
         if train is not None:
             child.trainer.override({"train": train}, step)
         return run_around(child, dict(self.environment)).set(**changes)
+
+    def cooldown(self, at: int | None = None, *, steps: int) -> "Run":
+        """A fork whose rate falls in a line to 0 over `steps` steps, and which ends there.
+        It falls from the rate in force at step `at`. Like any fork, it waits for `advance`.
+        """
+        steps, child = whole("steps", steps, 2, MAX_STEPS), self.fork(at, later_edits=False)
+        line, start, opt = child.timeline, child.step, child.optimizer
+        rates, end = (
+            [rate or 0.0 for rate in opt.rates],
+            whole("steps", start + steps, 2, MAX_STEPS),
+        )
+        setting = opt.steering.group_states[rates.index(max(rates))].settings.get("lr")
+        if not setting or not max(rates):
+            raise OptexploreError(f"There is no rate to cool down from at step {start:,}.", "at")
+        if end > line.ends[-1]:
+            if line.trainer.bound:
+                raise OptexploreError(line.trainer.bound, "steps")
+            line.ends.append(end)
+        schedule = Piecewise(points=[(start, max(rates) / setting), (end - 1, 0.0)])
+        overrides = edits.checked({"schedule": schedule, "cooldown": steps}, start)
+        line.edit(Edit(start, overrides=overrides))
+        return child
 
     def _scaled_rate(self, group: int | str | None, changes: dict[str, Any]) -> float:
         """Take `lr_scale` out of some changes, and give the `lr` that it comes to."""
@@ -426,6 +461,19 @@ def _interval(task: Task, eval_every: int | None) -> int:
         return whole("eval_every", eval_every, 1)
     batches = (task.valid.batches or 50) if task.valid else 0
     return 50 * max(1, round(batches / 5))
+
+# %% ../../nbs/runs/run.ipynb #708722af
+def _check_not_over(schedule: Schedule, step: int, setup: Setup) -> None:
+    stated, clock = schedule.stated_length(), Clock(setup.planned_steps, 1)
+    if step >= (length := stated or setup.planned_steps) and (
+        stated or schedule.value(step, 1.0, clock) == 0
+    ):
+        raise OptexploreError(
+            f"A schedule counts from step 0, so {schedule!r} is over after {length:,} steps, and "
+            f"this run is at step {step:,}. For a decay from here, use run.cooldown(steps=...). Or "
+            f"make it wait: ox.Constant(total_steps={step}).then(...).",
+            "schedule",
+        )
 
 
 def copy_of(run: Run) -> Run:

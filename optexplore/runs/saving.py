@@ -24,7 +24,7 @@ from torch import nn
 import optexplore
 from ..aliases import Device
 from ..errors import OptexploreError, brief
-from ..files import PathLike, as_path, atomic_write, blaming
+from ..files import PathLike, as_path, atomic_write, blaming, open_zip
 from ..optim import registry
 from ..optim.base import OptimizerConfig, described
 from ..optim.steering import check_changes
@@ -59,8 +59,8 @@ from optexplore.store.runs import (
     SavedSetup,
     SavedTask,
     Snapshot,
-    fingerprints,
     log_file,
+    valid_fingerprint,
 )
 
 OTHER_DATA = "on other data or another batch size"
@@ -132,7 +132,7 @@ def contents_of(timeline: Timeline, frozen: bool) -> Contents:
 
 def save_run(timeline: Timeline, environment: Environment, path: PathLike, frozen: bool) -> None:
     contents, columns = contents_of(timeline, frozen), list(timeline.history.columns)
-    _, valid = fingerprints(timeline.trainer.task)
+    valid = valid_fingerprint(timeline.trainer.task)
     log = log_of(timeline, environment, valid)
     events = log_file(log, columns, strict=True)
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
@@ -153,7 +153,7 @@ def opened(path: PathLike) -> Iterator[tuple[list[SavedRun], int]]:
             except OSError as error:
                 raise OptexploreError(f"Could not read {path}: {error.strerror}.", "path") from None
             with blaming(path):
-                folder = cast(Path, zipfile.Path(zipfile.ZipFile(file)))
+                folder = cast(Path, zipfile.Path(open_zip(file)))
         if not (folder / HEADER).exists():
             runs, active = old_autosave(path) if path.is_dir() else ([old_run(path)], 0)
         else:
@@ -225,9 +225,9 @@ def task_for(saved: SavedRun, given: Task | str | None) -> Task:
 def objection(saved: SavedRun, trainer: Trainer) -> str:
     """How a saved run was trained, if that was plainly not on this trainer's task."""
     then, now = saved.log.task, task_as_saved(trainer)
-    if then.data != saved.fingerprints(trainer.task)[0]:
+    if not saved.has_data_of(trainer.task):
         return OTHER_DATA
-    return "" if (then.shapes, then.modules) == (now.shapes, now.modules) else "with another model"
+    return "" if then.has_model_of(now) else "with another model"
 
 # %% ../../nbs/runs/saving.ipynb #a9eb386d
 class Loader:
@@ -353,21 +353,16 @@ class Loader:
                 last.setdefault(name, first[name])
 
     def _check_data(self, strict: bool) -> None:
-        then, (data, valid) = self.log.task, self.saved.fingerprints(self.task)
-        if data != then.data and strict:
-            raise OptexploreError(
-                f"{self.path} was trained {OTHER_DATA} than this task's (fingerprint "
-                f"{then.data}, not {data}).",
-                "task",
-            )
-        if data != then.data:
+        is_same = self.saved.has_data_of(self.task)
+        if not is_same and strict:
+            raise OptexploreError(f"{self.path} was trained {OTHER_DATA} than this task's.", "task")
+        if not is_same:
             _warn(f"The data of {self.task.name} here differs from what {self.path} saw.")
-        elif then.valid and valid and then.valid != valid:
+        elif self.saved.has_other_validation(self.task):
             _warn(f"This task's validation data differs from what {self.path} saw.")
 
     def _check_model(self, trainer: Trainer, left_out: dict[str, str]) -> None:
-        then, now = self.log.task, task_as_saved(trainer)
-        if (then.shapes, then.modules) != (now.shapes, now.modules):
+        if not self.log.task.has_model_of(now := task_as_saved(trainer)):
             raise OptexploreError(
                 f"{self.path} was saved from another model than this task's.", "task"
             )

@@ -53,6 +53,8 @@ def _edit_line(edit: Edit) -> str:
         return f"run = {call('run.fork', optimizer=edit.optimizer)}"
     if edit.overrides == UNSTEERED:
         return "run = run.fork(later_edits=False)"
+    if "cooldown" in edit.overrides:
+        return f"run = run.cooldown(steps={edit.overrides['cooldown']})"
     if edit.overrides:
         schedule = {k: as_schedule(v) for k, v in edit.overrides.items() if k == "schedule"}
         return call("run.set", **edit.overrides | schedule)
@@ -108,7 +110,7 @@ def steps_of(timeline: Timeline, device: torch.device) -> list[str]:
             lines.append(f"run.advance({step - done})")
         lines += [_edit_line(edit.spelt_out(names)) for edit in together]
         done = step
-    if timeline.step == timeline.ends[-1] or timeline.diverged_at is not None:
+    if timeline.step == timeline.end or timeline.diverged_at is not None:
         lines.append("run.advance()")
     elif timeline.step > done:
         lines.append(f"run.advance({timeline.step - done})")

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['SUSPECTS', 'Provenance', 'Timeline', 'memory_guard', 'begin', 'ReplayTask']
 
-# %% ../../nbs/runs/timeline.ipynb #134dac3c
+# %% ../../nbs/runs/timeline.ipynb #e97ecdb4
 import copy
 import math
 import time
 import warnings
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -70,6 +71,21 @@ class Timeline:
         self.tolerance = sameness.tolerance(trainer.device, trainer.setup)
         self.slack = 0.0  # for losses that a script logged, and so rounded
         self.seconds_to_snapshot = 0.0
+        self.seconds = array("d")  # what each step took, from step 0, as far as they were timed
+
+    @property
+    def cooldown(self) -> Edit | None:
+        """The edit that began a cool-down, unless a later schedule has taken its place."""
+        for edit in reversed(self.edits):
+            if edit.optimizer is not None or "schedule" in edit.overrides:
+                return edit if "cooldown" in edit.overrides else None
+        return None
+
+    @property
+    def end(self) -> int:
+        """The step at which it is finished."""
+        edit = self.cooldown
+        return edit.step + int(edit.overrides["cooldown"]) if edit else self.ends[-1]
 
     def config_after(self, edits: int) -> OptimizerConfig:
         """The optimizer's config once so many edits are in effect."""
@@ -111,7 +127,7 @@ class Timeline:
 
     def rewind(self, step: int) -> None:
         """Make `step` the present. The edits from there on are yet to come."""
-        self.history = self.history.before(step)
+        self.history, self.seconds = self.history.before(step), self.seconds[:step]
         self.applied = min(self.applied, sum(edit.step <= step for edit in self.edits))
         self.snapshots = [s for s in self.snapshots if s.step <= step and s.edits <= self.applied]
         self.step, self.stale = step, True
@@ -199,13 +215,16 @@ class Timeline:
             self.seconds_to_snapshot -= time.perf_counter() - started
             if len(self.history.pending) >= block:
                 self._read(may_diverge)
+            if len(self.seconds) == step < self.step:
+                self.seconds.append(time.perf_counter() - started)
             return after_step() if after_step else None
 
         def steps() -> Iterator[int]:  # asked afresh each time, since `after_step` may move the run
             while self.step < target and self.diverged_at is None:
                 yield self.step
 
-        detail = details(trainer, lambda step: (step + 1) % every == 0 or step + 1 in self.ends)
+        ends = {*self.ends, self.end}
+        detail = details(trainer, lambda step: (step + 1) % every == 0 or step + 1 in ends)
         observers = [Observer(before=apply_edits), detail, Observer(note)]
         if verifier:
             observers.append(verifier)
@@ -218,9 +237,9 @@ class Timeline:
         finally:
             if trainer.source.limit:  # it cannot replay
                 self.stale = self.stale and self.diverged_at is not None
-            at_end = self.step == self.ends[-1]  # no next loss will show a bad last update
+            at_end = self.step == self.end  # no next loss will show a bad last update
             self._read(may_diverge, math.inf if at_end else None)
-            if self.step >= self.ends[-1] or self.diverged_at is not None:
+            if self.step >= self.end or self.diverged_at is not None:
                 trainer.source.rest()
         for text in trainer.frozen_decisions[len(frozen_decisions) :]:
             warnings.warn(text, stacklevel=4)

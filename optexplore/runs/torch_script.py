@@ -330,7 +330,7 @@ def _check(timeline: Timeline, edits: list[Edit]) -> None:
         if applies:
             refuse(f"{cause}. run.to_script() gives a program that uses optexplore")
     for edit in edits:
-        if others := edit.overrides.keys() - {"skip", "schedule"}:
+        if others := edit.overrides.keys() - {"skip", "schedule", "cooldown"}:
             refuse(f"the edit of {min(others)} at step {edit.step:,} cannot be written")
 
 # %% ../../nbs/runs/torch_script.ipynb #ea6f6773
@@ -488,7 +488,7 @@ def _constants(timeline: Timeline, steps: int) -> str:
 
 def plain_script_for(timeline: Timeline, data: bool = False) -> str:
     """A program without optexplore that trains to the present step, or from step 0 to the end."""
-    steps = timeline.step or timeline.ends[-1]
+    steps = timeline.step or timeline.end
     edits = [edit for edit in timeline.edits if edit.step < steps]
     _check(timeline, edits)
     trainer, source = timeline.settled(), Source()

@@ -54,7 +54,8 @@ def _or(count: Scalar, default: Scalar) -> Scalar:
 
 def is_empty(scored: Scored, alone: bool) -> bool:
     """Whether a batch is known to add nothing, `alone` in its step or beside others."""
-    count = _on_host(scored.count)
+    # A divisor may have been learnt since a lone batch was first trained on, so it has no say.
+    count = _on_host(scored.guess if alone and scored.guess is not None else scored.count)
     if isinstance(count, torch.Tensor) or count > 0:
         return False
     # If the count is a guess, some other term of the loss may still have a value.
@@ -280,7 +281,7 @@ class Trainer:
     def override(self, changes: Mapping[str, Any], step: int) -> None:
         """Add some overrides. A schedule or a precision needs a new optimizer, with this state."""
         for name in changes:
-            if name not in NAMES:
+            if name not in (*NAMES, "cooldown"):
                 raise OptexploreError(f"Only a replayed recording takes {name}.", name)
         overrides, config = self.overrides.after(changes), self.opt.config
         self._check_precision(overrides.precision or "fp32")
@@ -385,10 +386,10 @@ class Trainer:
         """Take step number `step`. Returns its numbers, still on the device."""
         opt = self.opt
         self.frozen.activate(self.model)
-        if self.setup.accumulate > 1 and not self.task.step_fn:
-            checks.check_count(self.task, self.model, self.train_feed)
         self.source.set_random_state(step)
         batches = self.source.batches(step)
+        if len(batches) > 1 and not self.task.step_fn:
+            self.check_count(batches[0])
         if self.halves:
             batches[:] = map_tensors(widened, batches[:], objects=True)
         rate, opt.grad_norm = opt.rates[0], None
@@ -407,6 +408,10 @@ class Trainer:
             opt.observe(read([self._plateau_metric()])[0])
         return {name: torch.nan if value is None else value for name, value in known.items()}
 
+    def check_count(self, batch: Batch) -> None:
+        """Find out how a step's batches are to be weighed."""
+        checks.check_count(self.task, self.model, self.train_feed, batch)
+
     def update(self, batches: list[Batch], step: int) -> Scores:
         """Change the weights by a step's batches. Returns the loss and its parts."""
         task, model, opt, scaler = self.task, self.model, self.opt, self.scaler
@@ -416,8 +421,9 @@ class Trainer:
         def scored(batch: Batch) -> Scored:
             with self.autocast():
                 result = scorer(task, model, batch, needs_watching(task))
-            if step == 0:
-                checks.check_weights(task, model, result.loss)
+            if "weights" not in task.learnt and result.loss.requires_grad:
+                checks.check_training(task, model, batch, result.loss)
+                task.learnt["weights"] = True
             return result
 
         def backward(loss: torch.Tensor) -> None:

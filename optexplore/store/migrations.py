@@ -14,7 +14,6 @@ import json
 import os
 import struct
 import warnings
-import zipfile
 import zlib
 from array import array
 from collections.abc import Iterator
@@ -30,7 +29,7 @@ import torch
 
 from ..aliases import Curves
 from ..errors import OptexploreError
-from ..files import blaming
+from ..files import blaming, open_zip
 from ..problems.data import fingerprint
 from ..problems.task import Task
 from .folder import Branch
@@ -143,7 +142,7 @@ def _json_in(content: bytes, path: Path, kind: str, latest: int) -> Record:
 
 
 def _record_in(file: Path) -> Record:
-    with zipfile.ZipFile(file) as archive:
+    with file.open("rb") as source, open_zip(source) as archive:
         return _json_in(archive.read("run.json"), file, "run", 4)
 
 # %% ../../nbs/store/migrations.ipynb #85f20ad0
@@ -173,10 +172,13 @@ class OldRun(SavedRun):
         super().__init__(path, log)
         self.may_be_corrected = version == 1
 
-    def fingerprints(self, task: Task) -> tuple[str, str | None]:
-        if self.may_be_corrected and self.log.task.data != task.fingerprint:
-            return fingerprint(task.train, 1), None
-        return super().fingerprints(task)
+    def has_data_of(self, task: Task) -> bool:
+        if super().has_data_of(task):
+            return True
+        return self.may_be_corrected and self.log.task.data == fingerprint(task.train, 1)
+
+    def has_other_validation(self, task: Task) -> bool:
+        return super().has_data_of(task) and super().has_other_validation(task)
 
     def as_trained(self, task: Task, shapes: dict[str, list[int]]) -> Task:
         name = "criterion" if task.loss_fn is None else "loss_fn"
@@ -199,7 +201,7 @@ class OldRun(SavedRun):
         own = _log_from(record)
         if own.edits[: own.applied] != self.log.edits[: own.applied]:
             return None
-        with zipfile.ZipFile(self.path) as archive:
+        with self.path.open("rb") as source, open_zip(source) as archive:
             tensors = safetensors.torch.load(archive.read("tensors.safetensors"))
             curves = _curves(*(_table(archive.read(f"{n}.csv")) for n in ("history", "layers")))
         weights, changed = (

@@ -382,8 +382,8 @@ def check_task(task: Task, trial: Trial, trial_options: TrialOptions, device: to
             if task.step_fn:
                 trainer.step(0)
             elif not task.classifies:
-                loss = task.loss(trainer.model, trainer.train_feed.first(0))
-                checks.check_weights(task, trainer.model, loss)
+                batch = trainer.train_feed.first(0)
+                checks.check_training(task, trainer.model, batch, task.loss(trainer.model, batch))
             if task.valid or trial_options.accumulate > 1:
                 checks.check_count(task, trainer.model, trainer.train_feed)
     except checks.WrongModel:

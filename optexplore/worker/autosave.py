@@ -34,7 +34,7 @@ from optexplore.runs.saving import (
 )
 from ..runs.timeline import Timeline
 from ..store import folder as layout
-from ..store.runs import Log, SavedRun, fingerprints, log_file
+from ..store.runs import Log, SavedRun, log_file, valid_fingerprint
 from .branches import RunBranch
 
 KEPT = 5  # of a task's latest folders, and as many of its longest
@@ -69,7 +69,7 @@ class Autosave:
         self.name = re.sub(r"[^\w-]", "_", task.name)[:40]
         self.task_folder = base / f"{self.name}-{fingerprint(task.train, 1)}"
         self.seconds, self.weights, self._mark = seconds, weights, uuid.uuid4().hex[:6]
-        _, self._valid = fingerprints(task)
+        self._valid = valid_fingerprint(task)
         self.begin()
 
     def begin(self, folder: Path | None = None) -> None:

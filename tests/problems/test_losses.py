@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +30,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 import optexplore as ox
+from optexplore.runs.trainer import compiled_score
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 WEIGHT = torch.tensor([1.0, 4, 9], dtype=torch.float64)
@@ -109,21 +111,104 @@ def masked(model, batch):
     return ((model(x)[:, 0] - y) ** 2 * (y >= 0)).sum() / (y >= 0).sum()
 
 
-def test_a_hand_written_mean_is_noticed_and_count_mends_it():
-    data = in_order(X, RAGGED)
-    for use in (
-        lambda t: run_of(t, 1, accumulate=2),
-        lambda t: run_of(t, 1),
-        lambda t: ox.sweep(t, steps=1),
-    ):
-        with pytest.warns(match="count="):
-            use(ox.Task(classifier(), data, data, loss_fn=masked))
-    task = ox.Task(classifier(), data, data, loss_fn=masked, count=lambda b: (b[1] >= 0).sum())
-    run = run_of(task, 3, accumulate=2)
+def noisy(model, batch):
+    torch.rand(1)
+    return masked(model, batch)
+
+
+def errors(model, batch):
+    return (model(batch[0])[:, 0] - batch[1]) ** 2
+
+
+def guarded(model, batch):
+    if not (known := batch[1] >= 0).any():
+        return 0 * errors(model, batch).sum()
+    return errors(model, batch)[known].mean()
+
+
+BY_HAND = {
+    "quotient": masked,
+    "random": noisy,
+    "guarded": guarded,
+    "shares": lambda m, b: errors(m, b) @ ((b[1] >= 0).double() / (b[1] >= 0).sum().clamp(min=1)),
+    "at least 1": lambda m, b: (errors(m, b) * (b[1] >= 0)).sum() / max(1, int((b[1] >= 0).sum())),
+    "clamped": lambda m, b: (errors(m, b) * (b[1] >= 0)).sum() / (b[1] >= 0).sum().clamp(min=1),
+    "after a penalty": lambda m, b: m[0].weight.square().mean() / 2 + masked(m, b),
+    "a mean of means": lambda m, b: m(b[0]).square().mean(0).mean() / 2,
+    "row by row": lambda m, b: (
+        sum(m(x)[: 1 + int(y) % 3].mean() for x, y in zip(*b, strict=True)) / len(b[0])
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BY_HAND)
+def test_a_hand_written_mean_is_the_whole_sets(name):
+    loss_fn, labels = BY_HAND[name], RAGGED.where(torch.arange(48) >= 13, -100)
+    labels[0] = 1
+    data = in_order(X, labels), in_order(X, labels, size=7)
+    run = run_of(ox.Task(classifier(), *data, loss_fn=loss_fn), 3, 0.02, accumulate=2)
+    truth, _ = plain_loop(classifier(), in_order(X, labels, size=16), loss_fn, 0.02)
+    torch.testing.assert_close(flat(run.model), flat(truth))
+    assert (
+        run.evaluate()["loss"] == pytest.approx(loss_fn(truth, (X, labels)).item()) == centre(run)
+    )
+    task = ox.Task(classifier(), in_order(X, labels, size=24), data[1], loss_fn=loss_fn)
+    found = ox.sweep(task, "sgd", {"lr": [0.01, 0.02, 0.03]}, 2, device="cpu")
+    alone = found.run(1).advance().model
+    assert found.table.valid_loss[1] == pytest.approx(loss_fn(alone, (X, labels)).item())
+
+
+@pytest.mark.parametrize("loss_fn", [masked, lambda m, b: F.cross_entropy(m(b[0]), b[1])])
+def test_compiling_changes_no_count(loss_fn, monkeypatch):
+    def traced_only(function, dynamic, options):
+        return torch._dynamo.optimize("eager", dynamic=dynamic)(function)
+
+    task = ox.Task(classifier(), in_order(X, RAGGED), in_order(X, RAGGED), loss_fn=loss_fn)
+    model = run_of(task, 1).model
+    monkeypatch.setattr(torch, "compile", traced_only)
+    with warnings.catch_warnings(action="ignore"):  # dynamo's own
+        assert compiled_score(task)(task, model, (X, RAGGED), True).count == (RAGGED >= 0).sum()
+
+
+def test_a_hand_written_sum_is_added_up():
+    def loss_fn(model, batch):
+        return errors(model, batch).sum()
+
+    task = ox.Task(classifier(), in_order(X, Y), in_order(X, Y, size=7), loss_fn=loss_fn)
+    run = run_of(task, 3, 0.002, accumulate=2)
+    truth, _ = plain_loop(classifier(), in_order(X, Y, size=16), loss_fn, 0.002)
+    assert run.evaluate()["loss"] == pytest.approx(loss_fn(truth, (X, Y)).item())
+
+
+def test_a_masked_mean_accumulates_over_a_stream():
+    class Rows(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return zip(X, RAGGED, strict=True)
+
+    with pytest.warns(match="cannot be rewound"):
+        run = run_of(ox.Task(classifier(), Rows(), None, 8, loss_fn=masked), 3, accumulate=2)
     truth, _ = plain_loop(classifier(), in_order(X, RAGGED, size=16), masked)
     torch.testing.assert_close(flat(run.model), flat(truth))
-    whole = masked(truth, (X, RAGGED)).item()
-    assert run.evaluate()["loss"] == pytest.approx(whole) == centre(run)
+
+
+def test_a_loss_that_is_no_mean_is_refused_and_count_mends_it():
+    data = in_order(X, RAGGED)
+    for loss_fn in (
+        lambda m, b: masked(m, b).sqrt(),
+        lambda m, b: noisy(m, b) + m(b[0]).square().mean(),
+    ):
+        run_of(ox.Task(classifier(), data, loss_fn=loss_fn), 1)  # nothing is combined
+        for use in (
+            lambda t: run_of(t, 1, accumulate=2),
+            lambda t: run_of(t, 1),
+            lambda t: ox.sweep(t, steps=1),
+        ):
+            with refuses("count="):
+                use(ox.Task(classifier(), data, data, loss_fn=loss_fn))
+    task = ox.Task(classifier(), data, data, loss_fn=masked, count=lambda b: len(b[0]))
+    run = run_of(task, 1)
+    by_batch = np.mean([masked(run.model, batch).item() for batch in data])
+    assert run.evaluate()["loss"] == pytest.approx(by_batch)
     with refuses(r"count\(batch\)=-1"):
         run_of(ox.Task(classifier(), data, loss_fn=masked, count=lambda b: -1), 1)
 
@@ -297,10 +382,9 @@ def test_graphs_and_packed_sequences_are_counted_and_fingerprinted():
         assert run.evaluate()["loss"] == pytest.approx(loss_fn(run.model, collate(rows)).item())
         assert task.fingerprint != ox.Task(model, other, loss_fn=loss_fn).fingerprint
     data = DataLoader(rows, 5, collate_fn=graphs)  # its first tensor counts nodes, not graphs
-    with pytest.warns(match="count="):
-        run_of(
-            ox.Task(classifier(), data, data, loss_fn=lambda m, b: pooled(m, b).square().mean()), 1
-        )
+    task = ox.Task(classifier(), data, data, loss_fn=lambda m, b: pooled(m, b).square().mean())
+    run = run_of(task, 1)
+    assert run.evaluate()["loss"] == pytest.approx(task.loss(run.model, graphs(rows)).item())
     with refuses("cannot be stacked"):
         ox.Run(ox.Task(classifier(), [graphs(rows)] * 3, loss_fn=pooled))
 
@@ -362,8 +446,8 @@ def test_watching_a_loss_changes_no_bit_of_it(loss):
 def test_ready_made_batches_are_tested_by_their_rows():
     batches = DataLoader(list(in_order(X, RAGGED, size=16)), batch_size=None)
     run_of(ox.Task(classifier(), batches, batches, loss_fn=lambda m, b: m(b[0]).square().mean()), 1)
-    with pytest.warns(match="count="):
-        run_of(ox.Task(classifier(), batches, batches, loss_fn=masked), 1)
+    run = run_of(ox.Task(classifier(), batches, batches, loss_fn=masked), 1)
+    assert run.evaluate()["loss"] == pytest.approx(masked(run.model, (X, RAGGED)).item())
 
 
 def test_a_copy_of_a_model_calls_its_own_layers_through_a_lambda():

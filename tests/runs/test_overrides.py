@@ -80,6 +80,73 @@ def test_they_are_replayed_saved_and_written_out(replayed, tmp_path_factory, rec
         assert alike(twin.model, run.model) and twin.exact
 
 
+def test_a_schedule_that_is_over_already_is_refused():
+    run, short = new_run().advance(), ox.Linear(total_steps=5)
+    for late in (
+        lambda: run.fork(at=8, schedule=short),
+        lambda: run.fork(at=8, optimizer=ox.Adam(schedule=short)),
+        lambda: run.fork(schedule=ox.Cosine()),
+        lambda: ox.Run.from_checkpoint(run.task, ox.SGD(schedule=short), {}, step=8),
+    ):
+        with refuses(r"counts from step 0.*run\.cooldown"):
+            late()
+    waiting = run.fork(at=7, schedule=ox.Constant(total_steps=7).then(short)).advance()
+    assert np.allclose(waiting.history.lr[7:], np.linspace(0.1, 0, 5))
+
+
+@pytest.mark.parametrize("kind", ["seed", "calls", "described"])
+def test_a_cool_down_is_the_loop_with_its_rates_faded(tmp_path, kind):
+    def loop(cool_at=None):
+        torch.manual_seed(0)
+        model = plain()
+        groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.3}]
+        parts = [[group] for group in groups] if kind == "calls" else [groups]
+        opts = [torch.optim.SGD(part, 0.1, 0.9) for part in parts]
+        shapes = [lambda s: 1 / (1 + s), lambda s: 0.9**s]
+        schedulers = list(map(torch.optim.lr_scheduler.LambdaLR, opts, shapes))
+        for step in range(12 if cool_at is None else cool_at + 5):
+            model.zero_grad()
+            F.cross_entropy(model(X), Y).backward()
+            for opt, scheduler in zip(opts, schedulers, strict=True):
+                opt.step()
+                if cool_at is None or step < cool_at:
+                    scheduler.step()
+                else:
+                    for group, rate in zip(opt.param_groups, scheduler.get_last_lr(), strict=True):
+                        group["lr"] = rate * (1 - (step + 1 - cool_at) / 4)
+        return model
+
+    if kind == "seed":
+        torch.manual_seed(0)
+        schedule = ox.Piecewise(points=[(step, 1 / (1 + step)) for step in range(12)])
+        config = ox.SGD(lr=0.1, momentum=0.9, schedule=schedule, groups=ox.Group("2", lr_mult=3))
+        run = ox.Run(ox.Task(plain(), (X, Y), (X, Y), len(X)), config, 12, device="cpu").advance()
+    else:
+        with ox.record(folder=tmp_path / "past"):
+            loop()
+        given = (plain(), loss_fn) if kind == "described" else ()
+        run = ox.load_recording(tmp_path / "past").replay(*given)
+    cooled = run.cooldown(at=4, steps=5).advance()
+    assert (cooled.step, cooled.status, run.step) == (9, "finished", 12)
+    assert np.allclose(cooled.history.lr[4:], np.linspace(0.02, 0, 5))
+    torch.testing.assert_close(cooled.model.state_dict(), loop(cool_at=4).state_dict())
+    cooled.save(tmp_path / "saved")
+    loaded, script = ox.Run.load(tmp_path / "saved", run.task, device="cpu"), cooled.to_script()
+    assert "run.cooldown(steps=5)" in script
+    script = script.replace("raise NotImplementedError(", "return given or (")
+    exec(script, names := {"given": run.task if kind == "seed" else run})
+    for twin in (loaded, loaded.fork(at=2).advance(), names["run"]):
+        assert alike(twin.model, cooled.model) and (twin.step, twin.status) == (9, "finished")
+    assert cooled.fork(at=2, lr_scale=0.5).steps == 12
+    halved = run.fork(at=2, lr_scale=0.5).advance(2).cooldown(steps=3).advance()
+    assert np.allclose(halved.history.lr[4:], [0.01, 0.005, 0])
+    with refuses("ends with a cool-down" if kind == "seed" else "train="):
+        cooled.extend(1) if kind == "seed" else run.cooldown(steps=5)
+    if kind == "seed":
+        assert run.cooldown(steps=5).advance().history.valid_loss.last_valid_index() == 16
+        assert cooled.history.valid_loss[8] == cooled.evaluate()["loss"]
+
+
 def test_each_change_does_what_it_says(replayed):
     for run in (new_run(DataLoader(TensorDataset(X, Y), 16)).advance(), replayed):
         shuffled, small = run.fork(at=4, seed=1), run.fork(at=4, batch_size=4)

@@ -69,9 +69,43 @@ def test_a_loss_of_the_original_model_is_refused_before_any_gradient_lands():
             with refuses("uses your original model"):
                 use(task)
     assert all(param.grad is None for param in model.parameters())
-    loose = nn.Parameter(torch.ones(()))
-    with pytest.warns(match="1 parameters from outside the model"):
-        run_of(ox.Task(model, (X, Y), loss_fn=lambda m, b: loose * loss_fn(m, b)), 1)
+
+
+@pytest.mark.parametrize("make", [nn.Parameter, torch.Tensor.requires_grad_])
+def test_a_parameter_from_outside_the_model_trains_or_is_refused(make):
+    loose = make(torch.ones(3))
+
+    def scaled(model, batch):
+        return F.cross_entropy(loose * model(batch[0]), batch[1])
+
+    def step_fn(model, opt, batches, others=()):
+        (loss := scaled(model, batches[0])).backward()
+        for each in (opt, *others):
+            each.step()
+        return loss
+
+    for use in (lambda t: run_of(t, 1), lambda t: ox.sweep(t, grid={"lr": [1, 2, 3]})):
+        with refuses(r"never train \(their shapes: \(3,\)"):
+            use(ox.Task(classifier(), (X, Y), loss_fn=scaled))
+    assert loose.grad is None
+    if make is nn.Parameter:
+        with refuses("never train"):
+            run_of(ox.Task(classifier(), (X, Y), step_fn=step_fn), 1)
+    second = [torch.optim.SGD([loose], 0.1)]
+    run_of(ox.Task(classifier(), (X, Y), step_fn=lambda *given: step_fn(*given, second)), 1)
+    assert (loose != 1).all()
+
+
+def test_lasting_inputs_to_differentiate_by_are_not_parameters():
+    points = X.clone().requires_grad_()
+
+    def slope(model, _):
+        return (
+            torch.autograd.grad(model(points).sum(), points, create_graph=True)[0].square().mean()
+        )
+
+    run = run_of(ox.Task(classifier(), in_order(X, Y), loss_fn=slope), 2)
+    assert run.history.loss.tolist() == plain_loop(classifier(), [None] * 2, slope)[1]
 
 
 def test_lazy_layers_work_in_every_probe():

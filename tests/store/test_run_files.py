@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -174,3 +175,32 @@ def test_buffers_with_odd_strides_or_no_elements_are_saved(tmp_path):
     task = ox.Task(model, (X, Y))
     ox.Run(task, "sgd", 4, device="cpu").advance(2).save(tmp_path / "run")
     assert ox.Run.load(tmp_path / "run", task, device="cpu").model.column.tolist() == [1]
+
+
+@pytest.mark.parametrize("stated", [None, 5000])
+def test_a_small_file_cannot_unpack_to_a_huge_one(tmp_path, stated):
+    run = ox.Run("spirals", steps=3, device="cpu").advance()
+    run.save(tmp_path / "run")
+
+    def zipped_again(megabytes):
+        with (
+            zipfile.ZipFile(tmp_path / "run") as old,
+            zipfile.ZipFile(tmp_path / "new", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as new,
+        ):
+            *names, last = old.namelist()
+            for name in names:
+                new.writestr(name, old.read(name))
+            new.writestr(last, old.read(last) + bytes(megabytes << 20))
+            if megabytes and stated:
+                new.getinfo(last).file_size = stated
+        return tmp_path / "new"
+
+    assert ox.Run.load(zipped_again(0), device="cpu").history.equals(run.history)
+    huge = zipped_again(64)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ox.OptexploreError, match="CRC" if stated else "would unpack to 67,"):
+            ox.Run.load(huge)
+        assert tracemalloc.get_traced_memory()[1] < 2**23
+    finally:
+        tracemalloc.stop()
