@@ -14,7 +14,7 @@ SECTIONS = {
     "Dashboards": "app Playground LiveTraining watch Monitor LandscapeExplorer Arena "
     "ScheduleDesigner",
     "Surfaces and races": "surface surfaces race tune stability_map",
-    "Tasks and runs": "Task task tasks Run diff",
+    "Tasks and runs": "Task task tasks Run diff plot save_figure",
     "Recording and diagnosis": "record load_recording diagnose LightningRecorder TrainerRecorder",
     "Probes and comparisons": "landscape line sharpness spectrum lr_find sweep compare",
     "Configs": "OptimizerConfig Optimizer Group Schedule optimizer optimizers schedule schedules "
@@ -28,8 +28,8 @@ MEMBERS = {
     "Run": (
         "run",
         ox.Run,
-        "advance set fork extend evaluate plot batch inspect save load from_checkpoint export "
-        "to_script",
+        "advance set fork cooldown extend evaluate plot batch inspect save load from_checkpoint "
+        "export to_script",
     ),
     "load_recording": ("past", Recording, "replay layers events facts reason"),
     "OptimizerConfig": ("config", ox.OptimizerConfig, "build replace rates"),

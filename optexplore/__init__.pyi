@@ -70,12 +70,14 @@ from .optim.schedules.endless import (
 from .optim.schedules.plateau import Plateau as Plateau
 from .optim.theory import Theory as Theory
 from .optim.wrapper import Optimizer as Optimizer
+from .plots.export import save_figure as save_figure
 from .problems.builtin_surfaces import surface as surface, surfaces as surfaces
 from .problems.builtin_tasks import task as task, tasks as tasks
 from .problems.task import Task as Task
 from .races.race import race as race, tune as tune
 from .races.stability import stability_map as stability_map
 from .recorder.recorder import record as record
+from .recording.overlay import plot as plot
 from .recording.recording import load_recording as load_recording
 from .runs.diff import diff as diff
 from .runs.run import Run as Run
