@@ -217,7 +217,7 @@ def _annotate(axes: Any, paper: Any, note: Spec) -> None:
     if "arrowcolor" in note:
         look["arrowprops"] = {"arrowstyle": "-", "color": note["arrowcolor"]}
     where = {"xycoords": tuple(systems), "textcoords": "offset points", "annotation_clip": False}
-    axes.figure.add_artist(axes.annotate(_words(note["text"]), place, shift, **where, **look))
+    axes.annotate(_words(note["text"]), place, shift, **where, **look)
 
 
 def _shape(axes: Any, shape: Spec) -> None:
