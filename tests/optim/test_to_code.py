@@ -1,5 +1,6 @@
 """`config.to_code()`: code that is run without optexplore, and set beside the config."""
 
+import argparse
 import copy
 import functools
 import importlib
@@ -218,12 +219,12 @@ def test_a_long_run_is_a_few_lines():
     assert len(code.splitlines()) < 30
 
 
-KEPT = {"mean": 0.9}
+KEPT, ARGS = {"mean": 0.9}, argparse.Namespace(ramp=3)
 
 
 @functools.cache
 def share(t: int) -> float:
-    return squash(t / 3)
+    return squash(t / ARGS.ramp)
 
 
 def softly(ops, x, *, by=math.pi):
@@ -313,6 +314,11 @@ def test_refusals_give_the_cause(tmp_path, monkeypatch):
         def rule(xp, h, t, w, g):
             return w - np.sqrt(h.lr) * g, {}
 
+    class Counting(ox.OptimizerConfig):
+        def rule(xp, h, t, w, g):
+            ARGS.ramp = t
+            return w - g, {}
+
     class Theirs(torch.optim.SGD):
         pass
 
@@ -338,6 +344,7 @@ def test_refusals_give_the_cause(tmp_path, monkeypatch):
     for cause, config in [
         ("np_sqrt is <ufunc", Numpy()),
         ("Theirs is not in torch.optim", ox.optimizer(Theirs)),
+        ("changes ARGS", Counting()),
         ("Halved is a class", ox.SGD(schedule=Halved())),
         ("not a plain value", using(object())),
         ("two different things are called LambdaLR", using(0.1)),

@@ -257,11 +257,16 @@ class Source:
         return text
 
     def _bring(self, name: str, value: Any, text: str) -> str:
-        """Define a name that some text uses. Of a class or a module, take only the parts named."""
+        """Define a name that some text uses. Of a module or an object, only the parts used."""
         if value is OptexploreError:
             return text.replace(name, "ValueError")
+        stored = (n for n in ast.walk(ast.parse(text)) if isinstance(n, ast.Attribute))
+        if any(isinstance(n.ctx, ast.Store) and ast.unparse(n.value) == name for n in stored):
+            refuse(f"a function changes {name}, which is outside it")
         dotted = rf"(?<![\w.]){name}\.(\w+)"
-        holder = (inspect.ismodule(value) or inspect.isclass(value)) and not _import_of(name, value)
+        holder = hasattr(value, "__dict__") and not (
+            torch.is_tensor(value) or _import_of(name, value)
+        )
         if not holder or name in names_in(ast.parse(re.sub(dotted, "_", text))):
             self.define(name, value)
             return text
