@@ -94,6 +94,11 @@ def test_edits_of_scheduled_options_and_of_groups_with_their_own_rules():
     check(run.advance(2).set(clip_norm=None).advance())
 
 
+def test_a_cooldown():
+    run = run_of(ox.Lion(lr=0.02, schedule=ox.Cosine(warmup=3))).advance(5).set(lr=0.01).advance(4)
+    check(run.cooldown(at=7, steps=10).advance())
+
+
 def test_the_examples_are_held_only_if_asked():
     run = run_of().advance(2)
     script = run.to_script(plain=True)
