@@ -9,9 +9,9 @@ for task in ("digits-mlp", "text-transformer"):
         task, [config.replace(schedule=schedule) for config in configs], 10, 200, 4, progress=False
     )
     print(f"**`{task}`.** {result.verdict} The target is {result.target:.3g}.\n")
-    print("| Optimizer | Validation loss | Best rate | Good rates, decades ", end="")
+    print("| Optimizer | Validation loss | Best rate ", end="")
     print("| Steps to target | Seconds | State, MB |")
-    print("|---" * 7 + "|")
+    print("|---" * 6 + "|")
     for row in result.table.itertuples():
         loss = f"{row.valid_loss:.3f} ± {row.high - row.valid_loss:.3f}"
         costs = (
@@ -19,6 +19,6 @@ for task in ("digits-mlp", "text-transformer"):
             f"{row.seconds_to_target:.2g}",
             f"{row.memory_mb:.2f}",
         )
-        cells = (row.optimizer, loss, f"{row.lr:.2g}", f"{row.good_lr_decades:.1f}", *costs)
+        cells = (row.optimizer, loss, f"{row.lr:.2g}", *costs)
         print(f"| {' | '.join(cells)} |".replace("nan", "–"))
     print("", *result.warnings, sep="\n", flush=True)
