@@ -90,7 +90,11 @@ class RuleOptimizer(torch.optim.Optimizer):
                 w, g = param.to(dtype), param.grad.to_dense().to(dtype)
                 state = dict(self.state[param])
                 t = state.pop("step", 0) + 1
-                started = _start(self.rule, Tensors(dtype, w.device), h, t, w, g, state)
+                try:
+                    started = _start(self.rule, Tensors(dtype, w.device), h, t, w, g, state)
+                except Exception as error:
+                    error.add_note(f"The rule was given a weight of shape {list(w.shape)}.")
+                    raise
                 if isinstance(started, Generator):
                     waiting[started] = param, t, w, g
                 else:

@@ -12,7 +12,7 @@ import math
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -70,9 +70,14 @@ def closure_is_enough(config: OptimizerOptions) -> bool:
     if str(getattr(config.torch_class, "__module__", "")).startswith("torch.optim."):
         return True
     with leaving_no_trace():
-        alone = _one_step(config, gradient_first=False)
-        return alone[1] > 0 and alone == _one_step(config, gradient_first=True)
-    return False
+        usual = _one_step(config, gradient_first=True)
+        with suppress(Exception):
+            return usual[1] > 0 and usual == _one_step(config, gradient_first=False)
+        return False
+    try:  # it takes only real layers, so its source has to tell
+        return "closure()" in inspect.getsource(cast(Any, config.torch_class).step)
+    except (OSError, TypeError):
+        return False
 
 # %% ../../nbs/optim/behaviour.ipynb #8176b8c1
 class Shrinkage(NamedTuple):

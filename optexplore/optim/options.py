@@ -133,6 +133,11 @@ class OptimizerOptions(Config):
         """The groups' own optimizers, by the groups' labels."""
         return {group.label: group.optimizer for group in self.groups if group.optimizer}
 
+    @property
+    def all_rules(self) -> list["OptimizerOptions"]:
+        """This config, and its groups' own optimizers."""
+        return [self, *self.group_rules.values()]
+
     def rule_of(self, group: Mapping[str, Any]) -> "OptimizerOptions":
         """The config whose rule steps one of torch's param groups."""
         return self.group_rules[group[OWN_RULE]] if OWN_RULE in group else self
@@ -140,7 +145,7 @@ class OptimizerOptions(Config):
     @property
     def preconditioned(self) -> bool:
         """Whether each of its rules declares a preconditioner."""
-        return all(rule.theory.preconditioner for rule in (self, *self.group_rules.values()))
+        return all(rule.theory.preconditioner for rule in self.all_rules)
 
     def spelt_out(self, names: Mapping[torch.Tensor, str]) -> Self:
         """This config with names in place of its groups' predicates, so that it can be stored."""

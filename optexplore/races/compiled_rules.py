@@ -19,9 +19,9 @@ import torch
 
 from ..optim.arrays import Array, Arrays, Tensors
 from ..optim.backend import apply_rule
-from ..optim.base import OptimizerConfig
 from ..optim.behaviour import leaving_no_trace
 from ..optim.config import write_knobs
+from ..optim.options import OptimizerOptions
 from optexplore.tracing import (
     FOR_ARRAYS,
     FOR_FLOATS,
@@ -121,7 +121,7 @@ def clipped(xp: Arrays, h: Any, g: Array) -> Array:
 class LoopSpec:
     """A config with its numbers left blank."""
 
-    cls: type[OptimizerConfig]
+    cls: type[OptimizerOptions]
     built_in: tuple[tuple[str, Any], ...]
     given: tuple[str, ...]  # passed in once
     moving: tuple[str, ...]  # passed in at each step
@@ -159,7 +159,7 @@ class LoopSpec:
 
 
 def spec_of(
-    config: OptimizerConfig, moving: Collection[str], free: Collection[str] = ()
+    config: OptimizerOptions, moving: Collection[str], free: Collection[str] = ()
 ) -> LoopSpec:
     """`free` names numbers that stay blank even if they are zero."""
     unused = ("schedule", "schedules", "groups", *moving)
@@ -169,7 +169,7 @@ def spec_of(
     return LoopSpec(type(config), built_in, tuple(given), tuple(moving))
 
 
-def namespace(cls: type[OptimizerConfig], values: dict[str, Any]) -> Any:
+def namespace(cls: type[OptimizerOptions], values: dict[str, Any]) -> Any:
     """The `h` for a rule, from values by knob name."""
     elements = [knob for knob in cls.knobs.values() if knob.index is not None]
     blank = {knob.field: (None,) * (1 + (knob.index or 0)) for knob in elements}
@@ -270,8 +270,8 @@ def step_for_page(spec: LoopSpec) -> dict[str, str] | None:
     step = javascript(tape, inputs, after + velocity)
     return {"first": javascript(Tape(), [], first.values()), "step": step}
 
-# %% ../../nbs/races/compiled_rules.ipynb #42bad354
-def is_elementwise(config: OptimizerConfig) -> bool:
+# %% ../../nbs/races/compiled_rules.ipynb #f28e14ca
+def is_elementwise(config: OptimizerOptions) -> bool:
     spec, tape, rule = spec_of(config, ()), Tape(), type(config).rule
     h = spec.filled({name: tape.input(name) for name in spec.given})
     t, w, g = map(tape.input, "twg")

@@ -107,6 +107,7 @@ IDIOMS = {
     **{"eigh": "xp.eigenvalues(m) and xp.eigenvectors(m)", "eigvalsh": "xp.eigenvalues(m)"},
     **{"qr": "xp.orthonormal(matrix)", "vector_norm": "xp.norm(x)", "rsqrt": "1 / xp.sqrt(x)"},
     **{"pow": "x ** p", "square": "x * x", "lerp": "a + share * (b - a)", "t": "x.mT"},
+    **dict.fromkeys(("add", "sub", "mul", "div", "addcmul", "addcdiv"), "x = x + a * b and so on"),
     **{"numel": "math.prod(x.shape)", "size": "x.shape", "ones_like": "1 + 0 * x"},
 }
 

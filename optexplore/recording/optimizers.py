@@ -189,7 +189,7 @@ class RecordedOptimizer(Optimizer[OptimizerConfig]):
         """Change hyperparameters from the next step. A new `lr` multiplies the recorded ones."""
         super().set(group, **changes)
         made = self.steering.edits[-1]["changes"]
-        self.changed |= {self.config.knobs[name].field for name in made}
+        self.changed |= {r.field_of(name) or name for name in made for r in self.config.all_rules}
         if "lr" in made and group is None:
             self.factor = made["lr"] / self.config.lr
 

@@ -24,7 +24,7 @@ import torch
 
 from ..aliases import Device
 from ..errors import OptexploreError, brief
-from ..optim.options import EXTRAS
+from ..optim.options import EXTRAS, OptimizerOptions
 from ..pickling import dumps
 from ..problems.models import criterion_of
 from ..problems.task import Task, activation_bytes
@@ -51,9 +51,7 @@ def _footprint(
     """About how many bytes a step touches, or why the trial cannot be in a lane."""
     if type(trial.config).rule is None:
         return "the optimizer has no rule"
-    if trial.config.group_rules:
-        return "a group has its own rule"
-    if not trial.config.batchable:
+    if not all(rule.batchable for rule in trial.config.all_rules):
         return "the rule sums over the model or takes eigenvectors"
     if extras := [name for name in EXTRAS if trial.config.extra(name)]:
         return f"it uses {' and '.join(extras)}"
@@ -83,11 +81,20 @@ def _footprint(
     return size if small else "the model is large enough to keep the device busy alone"
 
 
+def _switches(config: OptimizerOptions) -> list[Any]:
+    """A config without its numbers and schedules."""
+    names = [name for name in config.knobs if name not in ("schedule", "schedules", "groups")]
+    own = [float if isinstance(value, float) else value for value in map(config.get, names)]
+    groups = [
+        (g.match, g.label, _switches(g.optimizer)) if g.optimizer else g for g in config.groups
+    ]
+    return [type(config), *own, *groups]
+
+
 def _kind(trial: Trial) -> tuple[Any, ...]:
     """What trials must share, besides their seed, to be in lanes together."""
     config = trial.config
-    values = (config.get(name) for name in config.knobs if name not in ("schedule", "schedules"))
-    switches = repr([float if isinstance(value, float) else value for value in values])
+    switches = repr(_switches(config))
     predicates = [id(group.match) for group in config.groups if callable(group.match)]
     return trial.batch_size, type(config), bool(config.plateau), switches, *predicates
 

@@ -74,10 +74,12 @@ class LaneOptions:
             steering, grouper = Steering(trial.config, clock), ParamGrouper(trial.config, model)
             groups = grouper.initial_groups(model)
             steering.group_states = [steering.init_group(group) for group in groups]
-            filled = [trial.config.hyperparameters() | group for group in groups]
+            filled = [trial.config.rule_of(group).hyperparameters() | group for group in groups]
             self.lanes.append((steering, filled))
         self.names = [[grouper.names[param] for param in group["params"]] for group in groups]
-        self.keys, self.like = list(trials[0].config.hyperparameters()), next(model.parameters())
+        self.rules = [trial.config.rule_of(group) for group in groups]
+        self.keys = [list(rule.hyperparameters()) for rule in self.rules]
+        self.like = next(model.parameters())
         self.moves = any(trial.config.scheduled or trial.config.schedules for trial in trials)
 
     def at(self, step: int) -> tuple[list[dict[str, Any]], dict[str, Any]]:
@@ -85,8 +87,8 @@ class LaneOptions:
         for steering, groups in self.lanes:
             steering.seek(step, groups)
         options = []
-        for same in zip(*(groups for _, groups in self.lanes), strict=True):
-            options.append({k: _merged([group[k] for group in same], self.like) for k in self.keys})
+        for keys, *same in zip(self.keys, *(groups for _, groups in self.lanes), strict=True):
+            options.append({k: _merged([group[k] for group in same], self.like) for k in keys})
         limits = [steering.limits() for steering, _ in self.lanes]
         clips = {k: _merged([getattr(each, k) for each in limits], self.like) for k in CLIPS}
         return options, clips
@@ -114,7 +116,7 @@ class Lanes:
         self, task: Task, trials: Sequence[Trial], trial_options: TrialOptions, device: torch.device
     ) -> None:
         self.trainer = trainer = trial_options.trainer(task, trials[0], device)
-        self.config, self.caller = trials[0].config, _Caller(trainer.model)
+        self.caller = _Caller(trainer.model)
         clock = Clock(trial_options.steps, trainer.steps_per_epoch)
         self.by_step = LaneOptions(trials, trainer.model, clock)
         self.options, self.limits = self.by_step.at(0)
@@ -123,7 +125,9 @@ class Lanes:
         self.stack = {n: t.detach().expand(lanes, *t.shape).clone() for n, t in tensors.items()}
         self.counts = {name: 0 for name, tensor in tensors.items() if tensor.requires_grad}
         self.states: dict[str, dict[str, Any]] = {name: {} for name in self.counts}
-        self.elementwise = all(is_elementwise(trial.config) for trial in trials)
+        self.elementwise = all(
+            is_elementwise(rule) for trial in trials for rule in trial.config.all_rules
+        )
         self.xp = Tensors(self.by_step.like.dtype, self.by_step.like.device)
 
     def call(self, function: Callable[..., Any], stack: Stack, batch: Batch) -> Any:
@@ -156,13 +160,15 @@ class Lanes:
         self.counts |= {name: self.counts[name] + 1 for name in grads}
         if any(limit is not None for limit in self.limits.values()):
             grads = over_lanes(self._clip, self.limits, grads)
-        for values, names in zip(self.options, self.by_step.names, strict=True):
+        groups = zip(self.by_step.rules, self.options, self.by_step.names, strict=True)
+        for config, values, names in groups:
+            update = partial(self._update, type(config).rule)
             for name in filter(grads.__contains__, names):
                 now = (self.counts[name], self.stack[name], grads[name], self.states[name])
                 if self.elementwise:
-                    new = self._update(_broadcast(values, grads[name]), *now)
+                    new = update(_broadcast(values, grads[name]), *now)
                 else:
-                    new = over_lanes(self._update, values, *now)
+                    new = over_lanes(update, values, *now)
                 self.stack[name], self.states[name] = new
         return {"loss": losses.detach()}
 
@@ -170,17 +176,17 @@ class Lanes:
         clipped = clipped_together(self.xp, SimpleNamespace(**limits), list(grads.values()))
         return dict(zip(grads, clipped, strict=True))
 
-    def _update(self, values: Any, t: int, w: torch.Tensor, g: torch.Tensor, state: Any) -> Any:
-        rule = type(self.config).rule
-        assert rule is not None
+    def _update(
+        self, rule: Any, values: Any, t: int, w: torch.Tensor, g: torch.Tensor, state: Any
+    ) -> Any:
         moved, state = apply_rule(rule, self.xp, SimpleNamespace(**values), t, w, g, state)
         return moved.to(w.dtype), state
 
     def _for_evaluation(self, options: Any, stack: Stack, states: Any) -> Stack:
         """The weights that the optimizer is judged by: for a schedule-free one, an average."""
         found = {
-            name: self.config.evaluation_weights(SimpleNamespace(**h), stack[name], states[name])
-            for h, names in zip(options, self.by_step.names, strict=True)
+            name: rule.evaluation_weights(SimpleNamespace(**h), stack[name], states[name])
+            for rule, h, names in zip(self.by_step.rules, options, self.by_step.names, strict=True)
             for name in filter(states.get, names)
         }
         return stack | {name: w.to(stack[name].dtype) for name, w in found.items() if w is not None}

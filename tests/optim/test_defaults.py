@@ -64,7 +64,14 @@ def test_an_outside_step_gets_a_gradient_before_its_closure_only_if_it_needs_one
             closure()
             self.move(-1)
 
-    for cls, end, evaluations in (Extragradient, 1 - 0.25 * 0.75, 2), (Usual, 0.75, 1):
+    class Fussy(Heedless):
+        def step(self, closure=None):
+            assert self.param_groups[0]["params"][0].shape == (1,)
+            closure()
+            self.move(-1)
+
+    cases = (Extragradient, 1 - 0.25 * 0.75, 2), (Usual, 0.75, 1), (Fussy, 0.75, 1)
+    for cls, end, evaluations in cases:
         weight, calls = nn.Parameter(torch.ones(1)), []
         opt = ox.optimizer(cls, lr=0.25).build([weight])
         opt.backward_step(lambda w=weight, calls=calls: calls.append(1) or w.square().sum() / 2)

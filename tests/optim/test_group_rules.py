@@ -93,6 +93,7 @@ def test_a_sweep_gives_the_runs_losses():
     found = ox.sweep("spirals", mixed(), grid, steps=5).table
     alone = ox.Run("spirals", mixed(Polar(lr=0.03, momentum=0.5)), steps=5).advance()
     assert found.valid_loss.iloc[-1] == pytest.approx(alone.evaluate()["loss"], rel=1e-5)
+    assert set(found.method) == {"batched"}
 
 
 def test_files_hold_a_groups_optimizer_but_no_function(tmp_path):

@@ -45,6 +45,13 @@ def test_any_optimizer_from_any_snapshot(tmp_path, name):
     assert alike(run.model, model) and alike(run.fork(at=3).advance().model, model)
 
 
+def test_a_fork_steers_each_of_two_rules(tmp_path):
+    config = ox.AdamW(lr=0.5, groups=[ox.Group("*.weight", optimizer=ox.Muon(lr=0.25))])
+    fork = recorded(tmp_path, make=config.build)[1].replay().fork(at=3, lr_scale=0.5, momentum=0.2)
+    assert [fork.optimizer.get("momentum", group) for group in (0, 1)] == [0.2, 0.2]
+    assert fork.optimizer.rates == [0.25, 0.125] and fork.config.groups[0].optimizer.lr == 0.125
+
+
 def test_lbfgs_and_a_closures_loss(tmp_path):
     model = mlp()
     opt = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=3)
