@@ -6,7 +6,7 @@
 __all__ = ['SHARE', 'SECONDS', 'Alteration', 'Patch', 'curve_of', 'Experiment', 'Forks', 'probe_of', 'sample_loss', 'altered',
            'patched']
 
-# %% ../../nbs/diagnosis/experiments.ipynb #cdb32d9c
+# %% ../../nbs/diagnosis/experiments.ipynb #c4919dda
 import copy
 import math
 import time
@@ -23,6 +23,7 @@ import torch
 from ..aliases import Batch
 from ..analysis.probe import Probe
 from .symptoms import Curve
+from ..errors import OptexploreError
 from ..plots.training import counted_losses
 from ..problems.losses import Watching
 from ..problems.task import Task
@@ -198,7 +199,15 @@ def _scaled(edit: Edit, factor: float) -> Edit:
 def probe_of(run: Run, task: Task | None = None) -> Probe:
     """A run's model on a fixed sample, perhaps under another task's loss."""
     parts = {"step": run.step, "earliest": run.earliest, "trainers_at": run.trainers_at}
-    return Probe(SimpleNamespace(task=task or run.task, **parts), None)
+    task = task or run.task
+    try:
+        return Probe(SimpleNamespace(task=task, **parts), None)
+    except OptexploreError as error:
+        if error.field != "count":
+            raise
+    task = copy.copy(task)  # a faulty loss may be no mean, and is still to be diagnosed
+    task.learnt = task.learnt | {"count": None}
+    return Probe(SimpleNamespace(task=task, **parts), None)
 
 
 def sample_loss(run: Run, task: Task | None = None, refresh: bool = True) -> float:

@@ -190,3 +190,12 @@ def test_one_whole_batch_listed_for_each_step_is_not_repeated_data(tmp_path):
             F.cross_entropy(model(x), y).backward()
             opt.step()
     assert causes(ox.diagnose(ox.load_recording(tmp_path))) == []
+
+
+def test_a_loss_that_is_no_mean_is_still_diagnosed():
+    x = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
+    task = ox.Task(
+        lambda: nn.Linear(4, 1), (x, x[:, 0]), criterion=lambda out, y: (out - y).square().mean()
+    )
+    report = ox.diagnose(ox.Run(task, ox.Adam(lr=0.05), 100).advance())
+    assert "broadcast" in report.findings[0].cause
