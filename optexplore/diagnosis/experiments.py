@@ -240,7 +240,7 @@ def altered(
             return task.step_fn(model, optimizer, list(map(prepared, batches)))
 
     twin = copy.copy(task)
-    vars(twin).update(loss=loss, step_fn=task.step_fn and step_fn, recipe=None, learnt=set())
+    vars(twin).update(loss=loss, step_fn=task.step_fn and step_fn, recipe=None, learnt={})
     vars(twin).update(  # for a replay of a script's own calls
         around=both_blocks, prepare=(lambda b: prepared(earlier(b))) if earlier else prepare
     )
