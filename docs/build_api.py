@@ -11,7 +11,8 @@ PAGE = Path(__file__).resolve().with_name("api.md")
 
 # Every public name is in one of these sections, unless it is a built-in optimizer or schedule.
 SECTIONS = {
-    "Dashboards": "app Playground LiveTraining watch Monitor LandscapeExplorer Arena "
+    "Dashboards": "app Playground LiveTraining watch Monitor load_ipython_extension "
+    "LandscapeExplorer Arena "
     "ScheduleDesigner",
     "Surfaces and races": "surface surfaces race tune stability_map",
     "Tasks and runs": "Task task tasks Run diff plot save_figure",
