@@ -51,21 +51,21 @@ class CellMonitor(KernelMonitor):
         """Put the weights and optimizer state on screen into the cell's own objects."""
         self._load(self.worker.call(ScriptSession.state_to_load, self.origin).result())
 
-    def more_actions(self) -> list[Widget]:
+    def _more_actions(self) -> list[Widget]:
         tip = "Put this branch's weights and optimizer state into the cell's own objects"
         self.load_button = button("Load into my model", tip, self._pressed)
         self.load_button.disabled, self.loaded = True, Notice(self._weights)
         self.notes.append(self.loaded)
         return [self.load_button]
 
-    def more_files(self) -> list[Widget]:
+    def _more_files(self) -> list[Widget]:
         return [
             Note(
                 f"The recording is in {self.folders[0]}. Without --to, the latest {KEPT} are kept."
             )
         ]
 
-    def titles(self) -> dict[Path, str]:
+    def _titles(self) -> dict[Path, str]:
         names = ["this run", "last run", *(f"{n} runs ago" for n in range(2, len(self.folders)))]
         named = zip(self.folders, names, strict=False)
         return {folder: name for folder, name in named if folder.parent == home_folder() / "cells"}

@@ -60,17 +60,17 @@ class Monitor(TrainingDashboard[ScriptSession]):
         )
         reveal(self.target_menu, False)
         reveal(self.step_button, False)
-        files = [parts.row(self.save_branch, self.image_button()), *self.more_files()]
-        self.lay_out(self.more_actions(), [self.target_menu], files)
+        files = [parts.row(self.save_branch, self.image_button()), *self._more_files()]
+        self.lay_out(self._more_actions(), [self.target_menu], files)
         self.restart()
 
-    def more_actions(self) -> list[Widget]:
+    def _more_actions(self) -> list[Widget]:
         return []
 
-    def more_files(self) -> list[Widget]:
+    def _more_files(self) -> list[Widget]:
         return []
 
-    def titles(self) -> dict[Path, str]:
+    def _titles(self) -> dict[Path, str]:
         return {}
 
     def set(self, **changes: object) -> None:
@@ -83,6 +83,7 @@ class Monitor(TrainingDashboard[ScriptSession]):
         self.ask(ScriptSession.trust)
 
     def draw(self, report: SessionReport) -> None:
+        """Show one of the worker's reports."""
         super().draw(report)
         standing = report.standing
         options = tuple((name, target) for target, name in standing.targets.items())
@@ -104,7 +105,7 @@ class Monitor(TrainingDashboard[ScriptSession]):
         self.ask(ScriptSession.aim, target)
 
     def _host(self) -> partial[ScriptSession]:
-        return partial(ScriptSession, self.folders, self.titles())
+        return partial(ScriptSession, self.folders, self._titles())
 
 # %% ../../nbs/dashboards/monitor.ipynb #2da12ae3
 KEPT, KEPT_BYTES = 20, 10 * 10**9
@@ -170,7 +171,7 @@ class Watch(KernelMonitor):
         ):
             reveal(control, False)
 
-    def titles(self) -> dict[Path, str]:
+    def _titles(self) -> dict[Path, str]:
         return {self.folders[0]: "your loop"}
 
     def record(self, loss: Scalar | None = None, **metrics: Scalar) -> None:

@@ -294,7 +294,9 @@ def test_probes_and_dashboards_take_it(tmp_path, dashboard):
     settle(live)
     live.restart()
     assert settle(live).step == 30 and len(live.branches) == 2
-    assert alike(live.model, run.fork(at=11, lr=0.02).advance().model)
+    scaled = run.fork(at=11, lr_scale=0.02 / run.history.lr[11]).advance()
+    assert live.run.history.lr[11] == pytest.approx(0.02)
+    torch.testing.assert_close(live.model.state_dict(), scaled.model.state_dict())
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
