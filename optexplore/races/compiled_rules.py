@@ -211,8 +211,6 @@ def falls_back(spec: LoopSpec) -> bool:
 
 def numpy_misleads(spec: LoopSpec) -> bool:
     """Whether the rule runs on NumPy's arrays, but to another result than on tensors."""
-    if spec.cls.rule.__module__.startswith("optexplore."):
-        return False
     return _differ(*(_tried(spec, point_shape(spec), on) for on in (False, True)))
 
 # %% ../../nbs/races/compiled_rules.ipynb #ac443865

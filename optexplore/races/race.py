@@ -67,9 +67,9 @@ def _curves(config: OptimizerConfig, steps: int) -> dict[str, list[float]]:
 
 def by_its_rule(config: OptimizerConfig) -> bool:
     """Whether a rule, on NumPy's arrays, is all that there is to a step."""
-    if type(config).rule is None or config.extra("cautious"):
+    if (rule := type(config).rule) is None or config.extra("cautious"):
         return False
-    return not numpy_misleads(spec_of(config, ()))
+    return rule.__module__.startswith("optexplore.") or not numpy_misleads(spec_of(config, ()))
 
 
 def _shape_for(config: OptimizerConfig) -> tuple[int, ...]:
@@ -203,6 +203,7 @@ def near_enough(land: Surface) -> float:
     return float(np.ptp(land.x_range)) / 100
 
 
+@functools.lru_cache(maxsize=256)
 def caveat_of(config: OptimizerConfig) -> tuple[str, str]:
     """What of an optimizer a race leaves out, if anything: a few words, and a sentence."""
     name = type(config).__name__
