@@ -1,7 +1,10 @@
 # The public names. Editors and type checkers read this file, and so does `__init__.py`.
+from .analysis.coordinates import coordinate_check as coordinate_check
 from .analysis.curvature import sharpness as sharpness, spectrum as spectrum
 from .analysis.landscape import landscape as landscape, line as line
+from .analysis.noise import noise_scale as noise_scale
 from .analysis.range_test import lr_find as lr_find
+from .analysis.scaling import scaling as scaling
 from .configio.config_files import load_config as load_config, save_config as save_config
 from .dashboards.app import app as app
 from .dashboards.arena import Arena as Arena

@@ -44,3 +44,29 @@ def awkward_task(**options):
 def awkward_run(config=None, steps=40, **options):
     config = config or ox.AdamW(lr=0.01, schedule=ox.Cosine(warmup=3))
     return ox.Run(awkward_task(), config, steps, **{"device": "cpu", "eval_every": 7, **options})
+
+
+class Mixed(nn.Module):
+    """A layer of each kind that μP tells apart. One of them grows faster in its outputs."""
+
+    def __init__(self, width, readout=nn.Linear):
+        super().__init__()
+        self.embed, self.conv = nn.Embedding(11, width), nn.Conv1d(width, width, 3)
+        self.norm, self.up = nn.LayerNorm(width), nn.Linear(width, width * width // 8)
+        self.down, self.head = nn.Linear(width * width // 8, width), readout(width, 5)
+        self.double()
+
+    def forward(self, tokens):
+        x = self.norm(self.conv(self.embed(tokens).mT).mean(2))
+        return self.head(self.down(self.up(x).tanh()).tanh())
+
+
+def mixed_data():
+    return torch.arange(96).square().remainder(11).reshape(24, 4), torch.arange(24) % 5
+
+
+def fill_with_waves(model):
+    """Weights that depend on no random generator."""
+    for index, param in enumerate(model.parameters()):
+        param.data = 0.2 * (index + torch.arange(param.numel()).double() ** 2).sin().view_as(param)
+    return model
