@@ -12,12 +12,13 @@ PAGE = Path(__file__).resolve().with_name("api.md")
 # Every public name is in one of these sections, unless it is a built-in optimizer or schedule.
 SECTIONS = {
     "Dashboards": "app Playground LiveTraining watch Monitor load_ipython_extension "
-    "LandscapeExplorer Arena "
+    "LandscapeExplorer Arena ScalingArena "
     "ScheduleDesigner",
     "Surfaces and races": "surface surfaces race tune stability_map",
     "Tasks and runs": "Task task tasks Run diff plot save_figure",
     "Recording and diagnosis": "record load_recording diagnose LightningRecorder TrainerRecorder",
     "Probes and comparisons": "landscape line sharpness spectrum lr_find sweep compare",
+    "Scaling up": "scaling coordinate_check noise_scale",
     "Configs": "OptimizerConfig Optimizer Group Schedule optimizer optimizers schedule schedules "
     "load_config save_config for_fastai register_optimizer register_schedule Knob Theory "
     "OptexploreError",

@@ -13,6 +13,7 @@ from .dashboards.live_training import LiveTraining as LiveTraining
 from .dashboards.magic import load_ipython_extension as load_ipython_extension
 from .dashboards.monitor import Monitor as Monitor, watch as watch
 from .dashboards.playground import Playground as Playground
+from .dashboards.scaling_arena import ScalingArena as ScalingArena
 from .dashboards.schedule_designer import ScheduleDesigner as ScheduleDesigner
 from .diagnosis.diagnose import diagnose as diagnose
 from .errors import OptexploreError as OptexploreError

@@ -87,15 +87,21 @@ class CoordinateCheck:
             return "The coordinate check cannot say: its steps diverged, or moved no layer."
         if self.passed:
             return "The coordinate check passes: each layer moves about as far at every width."
-        powers = listed([f"{slopes[name]:+.1f} in layer {name}" for name in self.failing])
+        powers = listed([f"{slopes[name]:+.2f} in layer {name}" for name in self.failing])
         return f"The coordinate check fails. Outputs move as the width to the power {powers}."
 
     def figure(self) -> Drawing:
         sizes, traces = self.table.index.to_numpy(), []
         for name, colour in zip(self.slopes, itertools.cycle(PALETTE)):
-            line = dots(sizes, self.table[name].to_numpy(), {"color": colour}, name=text(name))
+            line = dots(
+                sizes, self.table[name].to_numpy(), {"color": colour}, name=text(f"layer {name}")
+            )
             traces.append(line | {"mode": "lines+markers"})
-        return by_size(traces, str(self.table.index.name), sizes, "change in a layer's output")
+        traces, layout = by_size(traces, str(self.table.index.name), sizes, "change in the output")
+        heights = np.log10(self.table[list(self.slopes)].to_numpy())
+        if heights.size and np.isfinite(heights).all():  # so that level lines look level
+            layout["yaxis"]["range"] = [heights.min() - 0.5, heights.max() + 0.5]
+        return traces, layout
 
     def plot(self) -> Figure:
         """A line for each layer, which is level if the check passes, as a plotly figure."""

@@ -141,7 +141,7 @@ def with_multipliers(
     before, groups = {group.label: group for group in config.groups}, list[Group]()
     for (label, factor, decay), names in named.items():
         options: dict[str, Any] = before[label].arguments() if label else {}
-        options |= {"weight_decay": decay / factor} if decay else {}
+        options |= {"weight_decay": float(f"{decay / factor:.10g}")} if decay else {}
         options["lr_mult"] = options.get("lr_mult", 1) * factor
         options["name"] = f"{label} mup {len(groups) + 1}".strip()
         groups.append(Group(names, **options))

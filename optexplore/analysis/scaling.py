@@ -290,7 +290,8 @@ def _counting_steps(
         place = int(curve.arrivals(target).mean(1).argmin())
         steps, task = curve.arrivals(target)[place], runner.task_of({})
         if curve.checkpoints[0] < steps.mean() < math.inf:  # any sooner, and it was not seen
-            found[curve.size] = steps, examples_in(round(steps.mean()), task.train)
+            per_step = examples_in(last := curve.checkpoints[-1], task.train) / last
+            found[curve.size] = steps, per_step * steps.mean()
             fastest.append((task, config.steered(lr=curve.rates[place]), math.ceil(steps.mean())))
     yield (study := replace(study, target=target, to_target=found))
     if fastest:
@@ -337,7 +338,7 @@ def studying(
     if sizes.are_batches:
         for counted in _counting_steps(study, searches, target):
             yield _as_it_stands(study := counted)
-    elif sizes.mup and len(built) > 1 and not math.isnan(lr := study.curves[0].best.lr):
+    elif sizes.mup and not math.isnan(lr := study.curves[0].best.lr):
         study = replace(study, coordinates=check_coordinates(sizes, lr, 5, 3, device))
     yield replace(study, done=True)
 

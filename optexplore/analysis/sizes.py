@@ -50,6 +50,8 @@ class Sizes:
         self.rates = sorted({positive("lr", row["lr"]) for row in rows if "lr" in row})
         if mup and self.are_batches:
             raise OptexploreError("μP is for width, and not for the batch size.", "mup")
+        if mup and len(self.values) < 2:
+            raise OptexploreError("μP needs two widths or more, to see which layers widen.", "mup")
 
     @property
     def label(self) -> str:

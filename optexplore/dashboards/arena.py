@@ -20,9 +20,10 @@ from pydantic import Field
 from ..aliases import Device
 from ..configio.config_files import save_config
 from .live_training import train_below
+from .scaling_arena import ScalingArena
 from .widgets import parts
 from .widgets.controls import ConfigPanel
-from .widgets.frame import variable_for
+from .widgets.frame import Dashboard, variable_for
 from .widgets.hosted import JobDashboard, WorkerDashboard
 from .widgets.parts import Note, Widget, button, dropdown
 from .widgets.plot import Plot, write_page
@@ -173,6 +174,12 @@ class Arena(JobDashboard[ArenaHost, ArenaReport]):
         with self.problem.catching():
             self._train(self._best(), seed=0)
 
+    def open_study(self) -> None:
+        """Open a scaling study of the winner's config, or in a tie the leader's."""
+        with self.problem.catching():
+            config, steps = self._best(), self._trial_steps()
+            self._show_below(ScalingArena(self.task, config, steps=steps, device=self.device))
+
     def save_config(self, path: PathLike) -> None:
         """Write the winner's config, or in a tie the leader's."""
         save_config(self._best(), path)
@@ -272,6 +279,7 @@ class Arena(JobDashboard[ArenaHost, ArenaReport]):
         save, tip = self.save_button, "Open it in live training. Or click any trial"
         ending = parts.actions(
             button("Train the best", tip, self.open_best),
+            button("Scale up", "Study its best rate at several sizes", self.open_study),
             self.code_button("The call for these results"),
             save("Config", "Save the best config as YAML", config_name, self.save_config),
             save("CSV", "Save the leaderboard", named(".csv"), save_csv),
@@ -318,8 +326,20 @@ class Arena(JobDashboard[ArenaHost, ArenaReport]):
         self._redraw()
 
     def _train(self, config: OptimizerConfig, seed: int) -> None:
-        steps = next(r for entry in self.result.entries for r in entry.tuning).checkpoints[-1]
-        self.train(config, steps=steps, seed=seed, device=self.device)
+        if isinstance(self.children[-1], ScalingArena):
+            self._show_below()
+        self.train(config, steps=self._trial_steps(), seed=seed, device=self.device)
+        self.page.send("scroll")
+
+    def _trial_steps(self) -> int:
+        return next(r for entry in self.result.entries for r in entry.tuning).checkpoints[-1]
+
+    def _show_below(self, *boards: Widget) -> None:
+        """Replace the training or the study that is open under the arena."""
+        old = [each for each in self.children if isinstance(each, Dashboard)]
+        self.children = [*(each for each in self.children if each not in old), *boards]
+        for each in old:
+            each.close()
         self.page.send("scroll")
 
     def _best(self) -> OptimizerConfig:

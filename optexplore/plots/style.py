@@ -81,7 +81,7 @@ def ticked(layout: Spec, traces: Sequence[Spec]) -> Spec:
     """`layout`, with two or more round ticks on each log axis."""
     axes = {}
     for name, axis in layout.items():
-        if name[1:5] == "axis" and axis.get("type") == "log":
+        if name[1:5] == "axis" and axis.get("type") == "log" and "ticktext" not in axis:
             low, high = _extent(name, axis, traces)
             tall = np.ptp(axis.get("domain", [0, 1])) > 0.35
             ticks: Spec = {"nticks": 7 if tall and high - low > 5.2 else 5 if high - low < 1 else 4}

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Stack', 'T', 'over_lanes', 'LaneOptions', 'OtherMasks', 'Lanes', 'train_together']
 
-# %% ../../nbs/sweeps/lanes.ipynb #1581462e
+# %% ../../nbs/sweeps/lanes.ipynb #ad1f3d08
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -218,7 +219,9 @@ def train_together(
     noting = Observer(lambda step, now: numbers.append(now))
     validating = at_steps(checkpoints, lambda: scores.append(lanes.evaluate()))
     observers = noting, validating, ticking(len(trials))
-    train(lanes.trainer, range(trial_options.steps), *observers, take=lanes.step)
+    with warnings.catch_warnings():  # `vmap` loops over some operations, such as attention
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        train(lanes.trainer, range(trial_options.steps), *observers, take=lanes.step)
     rows = torch.stack([torch.as_tensor(n["loss"]) for n in numbers if "loss" in n], 1).tolist()
     names = scores[0] if scores else ()
     return [

@@ -124,7 +124,7 @@ def test_steps_to_a_target_are_those_of_plain_runs_and_bend_where_theory_says():
     row = study.table.iloc[1]
     theory = [math.log(1e-3 / 0.125) / math.log(9 / (b + 9)) for b in sizes["batch_size"]]
     assert list(study.table.steps_to_target) == pytest.approx(theory, rel=0.3)
-    assert row.examples_to_target == pytest.approx(8 * row.steps_to_target, abs=4)
+    assert row.examples_to_target == pytest.approx(8 * row.steps_to_target)
     assert study.noise_scale == pytest.approx(9, rel=0.3)
     assert study.batch_fit.low < study.critical_batch_size < study.batch_fit.high
     decaying = ox.scaling(task, ox.SGD(schedule="cosine"), {"batch_size": 8, "lr": 0.1}, steps=5)

@@ -51,4 +51,8 @@ def test_results_fill_in_and_a_trial_opens_in_live_training(tmp_path):
         lab.page.mouse.down(), lab.page.mouse.up()
         expect(lab.text("Step 80 of 80")).to_be_visible()
         expect(lab.page.locator(".ox-pick:visible", has_text="Lion")).to_be_visible()
+
+        lab.page.get_by_role("tab", name="Arena").click()
+        lab.click("Scale up")
+        expect(lab.page.locator(".legend", has_text="hidden 16")).to_be_visible()
         assert lab.errors == []

@@ -49,4 +49,4 @@ def test_every_try_is_done():
 
 def test_the_start_notebook_links_every_lesson():
     links = re.findall(r"\]\((.*?)\)", cells_of(SHIPPED / START)[1][1])
-    assert [SHIPPED / link for link in links] == LESSONS and len(links) == 11
+    assert [SHIPPED / link for link in links] == LESSONS and len(links) == 12

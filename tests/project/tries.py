@@ -245,3 +245,15 @@ def faults(lesson):
         report = lesson.run_with(old, new, to_the_end=False)
         assert [found.cause for found in report.findings] == [cause]
         assert report.findings[0].place.startswith("a notebook cell, line ")
+
+
+@tried(
+    "set `mup=True` in the first cell, and run all the cells again. The lines here become level, "
+    "the curves' bottoms line up, and the small model's rate serves the large one."
+)
+def mup(lesson):
+    assert not lesson["check"].passed
+    lesson.run_with("mup=False", "mup=True")
+    rates = lesson["study"].table.lr
+    assert lesson["check"].passed and rates.max() < 1.5 * rates.min()
+    assert lesson["reused"] < 1.5 * lesson["predicted"]
