@@ -231,10 +231,15 @@ class ScalingArena(JobDashboard[StudyHost, StudyReport]):
     def _vary(self, index: int) -> None:
         sizes = self.offered[index]
         with parts.quietly():
-            self.sizes_box.value = ", ".join(f"{value:.12g}" for value in sizes.values)
             self.full_size.value = 4 * sizes.values[-1]
             self.mup_box.value &= not sizes.are_batches
         self.mup_box.disabled = sizes.are_batches
+        self._show_sizes()
+
+    def _show_sizes(self) -> None:
+        values = self.offered[self.vary_menu.value].values
+        with parts.quietly():
+            self.sizes_box.value = ", ".join(f"{value:.12g}" for value in values)
         self._redraw()
 
     def _set_sizes(self, typed: str) -> None:
@@ -245,7 +250,7 @@ class ScalingArena(JobDashboard[StudyHost, StudyReport]):
             self.offered[index] = Sizes(self.task, self.config, wanted)
         except ValueError:
             self.problem.say(f"{brief(typed)} should be some sizes above 0, such as 32, 64, 128.")
-        self._vary(index)
+        self._show_sizes()
 
     def _set_budget(self, budget: Budget, changed: str) -> None:
         self.budget = budget
