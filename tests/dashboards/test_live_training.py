@@ -117,4 +117,4 @@ def test_watching_a_plain_torch_optimizer_beside_its_scheduler():
 
     assert rates_used(opt, weight, 3, between) == [1, 2, 1]
     assert watched(panel).loss.tolist() == [0, -1, -3]
-    assert rates_used(opt, weight, 1) == [0.125]
+    assert rates_used(opt, weight, 1) == [0.5]  # what was in force stays
