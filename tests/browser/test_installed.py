@@ -51,5 +51,5 @@ def test_an_installed_copy_runs_the_readme_and_opens_the_dashboard(tmp_path, mon
         lab.page.get_by_role("tab", name="Live training").click()
         wait_for(lambda: lab.step() > 20)
         assert lab.errors == []
-    assert len(list(tmp_path.glob("optexplore-notebooks/lessons/*.ipynb"))) == 11
+    assert len(list(tmp_path.glob("optexplore-notebooks/lessons/*.ipynb"))) == 12
     shutil.rmtree(tmp_path / "env")  # it is over a gigabyte
