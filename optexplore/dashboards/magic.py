@@ -160,7 +160,7 @@ def load_ipython_extension(shell: Any) -> None:
         Run this cell's training under a live dashboard, which NAME is set to.
         """
         given, run, cell_id = options_of(line), compiled(shell, cell), running_cell_id()
-        options = Options(given.budget_gb, steer=True, quiet=True)
+        options = Options(given.budget_gb, steer=True)
         folder = given.to.absolute() if given.to else cell_folder()
         earlier = [
             path for path in folders_by_cell.get(cell_id, []) if path != folder and path.exists()
@@ -171,7 +171,7 @@ def load_ipython_extension(shell: Any) -> None:
         if given.name:
             shell.user_ns[given.name] = board
         display(board)
-        recorder = Recorder(folder, options)
+        recorder = Recorder(folder, options, quiet=True)
         try:
             with recorder:
                 return run()

@@ -50,7 +50,6 @@ class Options:
     batches: bool = True
     steer: bool = False
     every: int = 50
-    quiet: bool = False  # whether to leave it to a dashboard to say where the recording goes
 
     def __post_init__(self) -> None:
         if self.budget_gb is not None:
@@ -75,7 +74,10 @@ def _is_number(value: Any) -> bool:
 
 # %% ../../nbs/recorder/recorder.ipynb #d06022e6
 class Recorder:
-    """What `ox.record` returns. It is also a context manager."""
+    """What `ox.record` returns. It is also a context manager.
+
+    A `quiet` one does not say where it writes.
+    """
 
     steps = 0  # how many it had, once it is closed
     origin = ""  # which tells its run from any other in the folder
@@ -83,7 +85,12 @@ class Recorder:
     _hooks: CallHooks | None = None
 
     def __init__(
-        self, folder: Path, options: Options, model: nn.Module | None = None, **about: Any
+        self,
+        folder: Path,
+        options: Options,
+        model: nn.Module | None = None,
+        quiet: bool = False,
+        **about: Any,
     ) -> None:
         self.folder, self._guard, self._refused = folder, Guard(self._stop), set[str]()
         self._error = getattr(sys, "last_value", None)  # an earlier one, in a notebook
@@ -103,7 +110,7 @@ class Recorder:
         with self._guard:
             about |= {"rank": rank, "world": world, "steer": steer, "every": int(options.every)}
             writer.event({"kind": "start", "origin": writer.origin, "time": time.time(), **about})
-            self._listen(options, world, model)
+            self._listen(options, world, model, quiet)
         if self._hooks is None:
             self._out.close()
 
@@ -161,11 +168,11 @@ class Recorder:
         state = f"at step {hooks.steps.taken:,}" if (hooks := self._active()) else "closed"
         return f"Recorder to {self.folder}: {self._guard.stopped or state}"
 
-    def _listen(self, options: Options, world: int, model: nn.Module | None) -> None:
+    def _listen(self, options: Options, world: int, model: nn.Module | None, quiet: bool) -> None:
         budget = None if options.budget_gb is None else int(options.budget_gb * 1e9 / world)
         tracer = CallTracer(budget, shutil.disk_usage(self.folder).free // world)
         steps = Steps(tracer, self._out, int(options.every), world)
-        steps.is_quiet, self.objects = options.quiet, steps.objects
+        steps.is_quiet, self.objects = quiet, steps.objects
         if not options.batches:
             tracer.copies.keeps = False
             steps.note("It was recorded with batches=False.", warns=False)

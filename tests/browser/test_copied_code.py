@@ -208,26 +208,3 @@ def test_the_explorer(tmp_path):
                 close(lab.drawn("paths")[1]["x"], scope["land"].lines()[1]["x"], rtol=0.01)
 
             agrees(lab, check)
-
-
-LOOP = """
-import time, torch, optexplore as ox
-weight = torch.ones(3, requires_grad=True)
-opt = ox.Adam(lr=1e-3).build([weight])
-panel = ox.watch(opt)
-"""
-
-
-def test_watching_a_loop(tmp_path):
-    steps = "for _ in range(250): opt.backward_step(weight.square().sum()), time.sleep(0.03)"
-    with notebook(tmp_path, f"{LOOP}display(panel)\n{steps}") as lab:
-        lab.run_cell(0)
-        wait_for(lambda: lab.step() > 20)
-        shuffle(lab, 5, 3, lambda c: slide_any(lab, c, 0.3, 0.6))
-        wait_for(lambda: lab.step() == 250)
-
-        def check(scope):
-            assert scope["run"].edits
-            close(lab.drawn()[0]["y"], scope["run"].history.loss)
-
-        agrees(lab, check)

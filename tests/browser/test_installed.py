@@ -1,12 +1,15 @@
 """The package as a stranger gets it: in a new environment, away from the checkout."""
 
+import importlib.metadata
 import os
 import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 from helpers import ROOT
 
 from browser.lab import browse, serve, wait_for
@@ -32,6 +35,10 @@ def test_an_installed_copy_runs_the_readme_and_opens_the_dashboard(tmp_path, mon
         (source,) = tmp_path.glob("*.whl")
     call(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     programs = tmp_path / "env" / ("Scripts" if os.name == "nt" else "bin")
+    # Unpacking torch again would take most of the time, and test nothing of ours.
+    (packages,) = (tmp_path / "env").rglob("site-packages")
+    for name in {file.parts[0] for file in importlib.metadata.files("torch")} - {".."}:
+        (packages / name).symlink_to(Path(torch.__file__).parent.with_name(name))
     call(
         programs / "pip",
         "install",
@@ -52,4 +59,4 @@ def test_an_installed_copy_runs_the_readme_and_opens_the_dashboard(tmp_path, mon
         wait_for(lambda: lab.step() > 20)
         assert lab.errors == []
     assert len(list(tmp_path.glob("optexplore-notebooks/lessons/*.ipynb"))) == 12
-    shutil.rmtree(tmp_path / "env")  # it is over a gigabyte
+    shutil.rmtree(tmp_path / "env")  # it is large

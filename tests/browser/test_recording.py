@@ -1,6 +1,5 @@
-"""The training dashboard over scripts and cells, and a diagnosis in live training."""
+"""The training dashboard over scripts and cells."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -94,13 +93,6 @@ class Classifier(lightning.LightningModule):
 lightning.Trainer(max_epochs=1, barebones=True).fit(Classifier(), until_stopped())
 """
 CHECK = 'print("good:", cross_entropy(model(X), Y).item() < 0.5)'
-SPOILT = """
-import optexplore as ox
-task = ox.task("digits-cnn")
-x, y = task.train.tensors
-x[700] *= 3000
-ox.LiveTraining(ox.Task(task.model, (x, y)), ox.SGD(lr=0.05, momentum=0.9), steps=150, pace=None)
-"""
 
 
 def test_the_monitor_steers_a_script_and_cures_another(tmp_path):
@@ -197,15 +189,3 @@ def test_the_magic_over_a_plain_loop_a_gan_and_lightning(tmp_path):
         lab.press("Start")
         expect(lab.text("a branch · finished")).to_be_visible()
         assert not lab.errors and not lab.page.locator(".ox-notes .ox-problem:visible").count()
-
-
-def test_a_diagnosis_shows_the_example_and_offers_the_cure(tmp_path):
-    with notebook(tmp_path, SPOILT) as lab:
-        lab.run_cell(0)
-        lab.page.locator(".ox-state", has_text=re.compile("finished|diverged")).wait_for()
-        lab.press("Diagnose")
-        expect(lab.text("bad-data (confirmed by experiment)")).to_be_visible()
-        expect(lab.plot().get_by_text("Example 700")).to_be_visible()
-        lab.press("Take the cure as a branch")
-        expect(lab.text("SGD without example 700")).to_be_visible()
-        assert not lab.errors

@@ -258,9 +258,10 @@ def test_the_live_worker_trains_on_the_card():
     finally:
         worker.close()
     if pretend:
-        assert (report.device, report.step) == ("CPU", 50)
+        assert (report.standing.place, report.step) == ("spirals on CPU", 50)
     else:
-        assert report.device == torch.cuda.get_device_name() and report.memory > 0
+        assert torch.cuda.get_device_name() in report.standing.place
+        assert "GPU memory" in report.numbers
 
 
 def test_a_loop_is_recorded_without_waiting_replayed_and_diagnosed(tmp_path):
