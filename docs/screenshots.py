@@ -92,7 +92,7 @@ with (
     browser.page.get_by_role("tab", name="Arena").click()
     browser.text(re.compile("wins, with|It is a tie")).wait_for(timeout=300_000)
     take(browser, "arena")
-    browser.page.set_viewport_size({"width": 1280, "height": 880})
+    browser.page.set_viewport_size({"width": 1280, "height": 940})
     browser.run_cell(1), browser.run_cell(2)
     browser.plot().wait_for()
     browser.page.locator(".jp-Cell").nth(2).evaluate("cell => cell.scrollIntoView()")
