@@ -47,14 +47,14 @@ json.dump([times, len(ends), mapped], open("times.json", "w"))
 """
 
 header()
-for size, steps in ((2048, 1000),):
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "times.json")
-        with notebook(Path(folder), MEASURE.format(size=size, steps=steps)) as lab:
-            lab.run_cell(0)
-            wait_for(lambda result=result: result.exists() and result.stat().st_size, 900)
-        times, endings, mapped = json.loads(result.read_text())
-    assert endings == 1 and all(mapped), "the weights differed, or no landscape was drawn"
-    print(f"{1000 * min(times['plain']) / steps:.0f} ms a step, and the same weights each time")
-    report("speed over the plain cell's", ratio(times["plain"], times["explore"]), 0.9)
-    print(f"  over the recorded cell's {ratio(times['recorded'], times['explore']):.3g}")
+size, steps = 2048, 1000
+with tempfile.TemporaryDirectory() as folder:
+    result = Path(folder, "times.json")
+    with notebook(Path(folder), MEASURE.format(size=size, steps=steps)) as lab:
+        lab.run_cell(0)
+        wait_for(lambda: result.exists() and result.stat().st_size, 900)
+    times, endings, mapped = json.loads(result.read_text())
+assert endings == 1 and all(mapped), "the weights differed, or no landscape was drawn"
+print(f"{1000 * min(times['plain']) / steps:.0f} ms a step, and the same weights each time")
+report("speed over the plain cell's", ratio(times["plain"], times["explore"]), 0.9)
+print(f"  over the recorded cell's {ratio(times['recorded'], times['explore']):.3g}")

@@ -281,10 +281,12 @@ class ScriptBranch(LiveBranch):
 
     @property
     def needs_every_core(self) -> bool:
-        """Whether work of ours would slow it."""
+        """Whether work of ours would slow it. Its writer and the browser need a core too."""
         start = self.past.start
         threads = start.get("switches", {}).get("threads") or 1
-        is_full = start.get("device") != "cpu" or threads * start["world"] >= (os.cpu_count() or 1)
+        is_full = start.get("device") != "cpu" or threads * start["world"] + 1 >= (
+            os.cpu_count() or 1
+        )
         return bool(self.speed) and is_full
 
     def news(self) -> list[str]:
