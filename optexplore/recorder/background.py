@@ -197,7 +197,7 @@ class BackgroundWriter:
             elif isinstance(item, Read):
                 self._feedback.heard.setdefault(item.site, item.kind)
                 self._feedback.files |= item.callers
-            else:
+            elif item["kind"] != "end":
                 writer.event(item)
                 if item["kind"] == "place":
                     self._places.add((item["file"], item["line"]))
@@ -209,6 +209,9 @@ class BackgroundWriter:
             writer.event({"step": step} | event)
         writer.numbers("layers", (row for row in rows if isinstance(row[1], tuple)))
         writer.numbers("numbers", (row for row in rows if isinstance(row[1], str)))
+        for item in items:  # last, so that a reader who sees the end sees every step
+            if isinstance(item, dict) and item["kind"] == "end":
+                writer.event(item)
         if rows and self.budget:
             writer.prune(self.budget)
 

@@ -14,7 +14,6 @@ from torch import nn
 
 import optexplore as ox
 from optexplore.dashboards.widgets.parts import descendants
-from optexplore.worker.session import Session
 from optexplore.worker.training import TaskSession
 
 
@@ -95,7 +94,7 @@ def test_a_page_that_is_behind_gets_only_the_newest_frame(dashboard):
     live.page.patience = 1000
     wait_for(lambda: live.report and live.page.is_behind)
     shown = live.report.step
-    wait_for(lambda: live.worker.call(Session.report).result().step > shown + 300)
+    wait_for(lambda: live._newest and live._newest.step > shown + 300)
     assert live.report.step < shown + 300
     live.page._hear(None, "pong", [])
     assert live.report.step > shown + 300
