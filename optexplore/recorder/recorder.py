@@ -285,7 +285,7 @@ def record(
     if not isinstance(model, nn.Module | None):
         raise OptexploreError(f"model={brief(model)} should be an nn.Module.", "model")
     given = None if optimizer is None else innermost(optimizer, "record")
-    about = {} if given is None else {"optimizer": optimizer_as_data(given)}  # for a monitor
+    about: dict[str, Any] = {} if given is None else {"optimizer": optimizer_as_data(given)}
     options = Options(budget_gb, batches, steer, every)
     path = new_run_folder("run") if folder is None else as_path(folder)
     return Recorder(path.absolute(), options, None if model is None else bare(model), **about)
