@@ -168,7 +168,7 @@ class BackgroundWriter:
         folder, status = self.writer.folder, steering.status() | {"origin": self.writer.origin}
         if (text := json.dumps(status, default=repr)) != self._status:
             with atomic_write(folder / STATUS, tidy=False) as file:
-                file.write((text).encode())
+                file.write(text.encode())
             self._status = text
         for line in whole_lines(folder / STEERING, self._heard):
             self._heard += len(line) + 1

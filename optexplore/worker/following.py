@@ -246,9 +246,8 @@ class ScriptSession(Session):
         self._left_out = max(0, len(found) - MOST_RUNS)
         if self._left_out:
             times = {run: max((time for *_, time in files_of(run)), default=0) for run in found}
-            found = [
-                run for run in found if run in sorted(times, key=times.__getitem__)[-MOST_RUNS:]
-            ]
+            latest = sorted(times, key=times.__getitem__)[-MOST_RUNS:]
+            found = [run for run in found if run in latest]
         self.folders = {path: self.folders.get(path) or FollowedFolder(path) for path in found}
         for folder, name in zip(self.folders.values(), short_names(found), strict=True):
             folder.look()

@@ -178,9 +178,7 @@ class ScriptBranch(LiveBranch):
         self.trusted, self.looks = False, 0
         self.is_cheap: bool | None = None  # whether its landscape is
         self.link = ScriptLink(past.path, past.start.get("origin", ""))
-        self._replayed: tuple[int, int] | None = (
-            None  # the step that was asked for, and of how many
-        )
+        self._replayed: tuple[int, int] | None = None  # its step, and the recording's end then
         self.past, self._grew_at = past, time.monotonic()
         self.looked_at = self._grew_at
         self.lag = 0 if past.imported else 1
