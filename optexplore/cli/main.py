@@ -77,6 +77,7 @@ def _parser() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     record = commands.add_parser("record", help="run a script, and record it", allow_abbrev=False)
     record.add_argument("--to", type=Path, metavar="FOLDER", help="default: a new one in runs/")
     record.add_argument("--steer", action="store_true", help="let a monitor change the rate")
+    record.add_argument("--rescue", action="store_true", help="skip bad steps, and go back")
     record.add_argument("--budget-gb", type=float, metavar="N", help="the disk space to take")
     record.add_argument("-m", action="store_true", help="run a module, as python -m does")
     record.add_argument("script", nargs=argparse.REMAINDER, help="with its own arguments")

@@ -99,7 +99,9 @@ def record_script(given: Namespace) -> None:
         from optexplore.recorder.recorder import Options, Recorder
 
         with exiting_on_error():
-            started.append(Recorder(folder, Options(given.budget_gb, steer=given.steer)))
+            started.append(
+                Recorder(folder, Options(given.budget_gb, steer=given.steer, rescue=given.rescue))
+            )
 
     after_importing_torch(start)
     try:

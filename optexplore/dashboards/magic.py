@@ -138,6 +138,7 @@ def options_of(line: str) -> Namespace:
     parser.add_argument("name", nargs="?")
     parser.add_argument("--to", type=as_path)
     parser.add_argument("--steer", action="store_true")  # which it always does
+    parser.add_argument("--rescue", action="store_true")
     parser.add_argument("--budget-gb", type=float)
     try:
         given, unknown = parser.parse_known_args(shlex.split(line, comments=True))
@@ -145,7 +146,9 @@ def options_of(line: str) -> Namespace:
         raise UsageError(f"%%explore: {error}") from None
     if unknown or not (given.name or "_").isidentifier():
         wrong = " ".join(unknown) or given.name
-        raise UsageError(f"%%explore takes [NAME] [--to FOLDER] [--budget-gb N], not {wrong}.")
+        raise UsageError(
+            f"%%explore takes [NAME] [--to FOLDER] [--rescue] [--budget-gb N], not {wrong}."
+        )
     return given
 
 # %% ../../nbs/dashboards/magic.ipynb #acc0d4e5
@@ -155,12 +158,12 @@ def load_ipython_extension(shell: Any) -> None:
     boards: list[CellMonitor] = []
 
     def explore(line: str, cell: str) -> Any:
-        """%%explore [NAME] [--to FOLDER] [--budget-gb N]
+        """%%explore [NAME] [--to FOLDER] [--rescue] [--budget-gb N]
 
         Run this cell's training under a live dashboard, which NAME is set to.
         """
         given, run, cell_id = options_of(line), compiled(shell, cell), running_cell_id()
-        options = Options(given.budget_gb, steer=True)
+        options = Options(given.budget_gb, steer=True, rescue=given.rescue)
         folder = given.to.absolute() if given.to else cell_folder()
         earlier = [
             path for path in folders_by_cell.get(cell_id, []) if path != folder and path.exists()

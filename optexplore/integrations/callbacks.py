@@ -46,8 +46,10 @@ class RecordingCallback:
         batches: bool = True,
         steer: bool = False,
         every: int = 50,
+        rescue: bool = False,
     ) -> None:
-        self.folder, self.options = as_path(folder), Options(budget_gb, batches, steer, every)
+        self.folder = as_path(folder)
+        self.options = Options(budget_gb, batches, steer, every, rescue)
         self.recorder: Recorder | None = None
 
     def __reduce__(self) -> Any:

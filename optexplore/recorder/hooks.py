@@ -110,6 +110,8 @@ class CallHooks:
         self.listener = Listener(self.function)
         self.patches = Patches(self.listener.is_listening)
         self.between_steps: Callable[[], object] = lambda: None
+        self.before_module: Callable[[nn.Module, Call | None], object] | None = None
+        self.shares, self.is_sharded = False, False  # its gradients, or its state, over processes
         self.scaled: tuple[Any, Any] | None = None  # a weak reference to a scaled loss; the loss
         self.running: type | None = None  # the class of the module that is running
         self.kinds: dict[type, set[str]] = {}  # the names of each such class's ancestors
@@ -386,6 +388,7 @@ class CallHooks:
             return result
         with no_modes(), self.tracing:
             if stem_of(info.name) == "all_reduce" and refs[0].memory.taint & GRADIENT:
+                self.shares = True
                 tracer.add("sum", tensors[0], "AVG" in str(kwargs.get("op")), role="share")
                 return result
             untraced = Untraced.here("it comes from other processes")
@@ -414,6 +417,7 @@ class CallHooks:
             name = "DeepSpeed" if "DeepSpeedEngine" in kinds else "FSDP"
             reason = f"{name} spreads the state over processes, so this has curves only."
             self.steps.never_trace(reason)
+            self.is_sharded = True
         if kinds & _SEEN_THROUGH:
             if _DDP in kinds:
                 bypass(self._enter_ddp, module)
@@ -436,6 +440,7 @@ class CallHooks:
                 # A hook can make a frozen model's activations want gradients, as peft's does.
                 involved = any(layer._forward_hooks for layer in module.modules())
         if not involved:
+            self._about_to_run(module, None)
             result = original(module, *args, **kwargs)
             with no_modes(), self.tracing:
                 tracer.tags.pass_on("", args, inputs, result)
@@ -444,9 +449,9 @@ class CallHooks:
         call, refusal = None, self._refused.get(module, "") if self._refused else ""
         if path is None and not (module.training and next(module.buffers(), None) is not None):
             refusal = refusal or _TOO_LONG  # unless it may update its running statistics
+        if "OptimizedModule" in kinds and _DDP in kinds_of(module._orig_mod) and not refusal:
+            self._enter_ddp(module._orig_mod)
         if self.steps.is_tracing and not refusal:
-            if "OptimizedModule" in kinds and _DDP in kinds_of(module._orig_mod):
-                self._enter_ddp(module._orig_mod)
             call, refusal = self.begin("call", (module, *args), kwargs, path or 0, opaque=True)
             self.running = type(module)
             if refusal:
@@ -455,6 +460,7 @@ class CallHooks:
             call.seen.kind, call.seen.has_weights = type(module).__name__, has_weights
             if "DataParallel" in kinds:
                 call.about = {"devices": len(module.device_ids)}
+        self._about_to_run(module, call)
         try:
             result = original(module, *args, **kwargs)
         except BaseException:
@@ -467,7 +473,13 @@ class CallHooks:
             self._untraced(result, refusal)
         return result
 
+    def _about_to_run(self, module: nn.Module, call: Call | None) -> None:
+        if self.before_module is not None:
+            with no_modes(), self.measuring:
+                self.before_module(module, call)
+
     def _enter_ddp(self, ddp: Any) -> None:
+        self.shares = True
         if self.opening("DDP") is not None and self.steps.is_tracing:
             with no_modes(), self.tracing:
                 if ddp.will_sync_module_buffers():

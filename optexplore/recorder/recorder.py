@@ -33,6 +33,7 @@ from .background import BackgroundWriter, Guard, warn
 from .batches import Batches, DrawnBatch, Loaders
 from .hooks import CallHooks
 from .patches import Loggers, Places, no_modes
+from .rescuing import ScriptRescue
 from .snapshots import optimizer_as_data
 from .steering import ScriptSteering
 from .steps import Steps
@@ -50,6 +51,7 @@ class Options:
     batches: bool = True
     steer: bool = False
     every: int = 50
+    rescue: bool = False
 
     def __post_init__(self) -> None:
         if self.budget_gb is not None:
@@ -83,6 +85,7 @@ class Recorder:
     origin = ""  # which tells its run from any other in the folder
     objects: Mapping[int, Any] = MappingProxyType({})  # a steered script's models and optimizers
     _hooks: CallHooks | None = None
+    _rescue: ScriptRescue | None = None
 
     def __init__(
         self,
@@ -106,7 +109,8 @@ class Recorder:
             self._stop(error)
             return
         self.origin = writer.origin
-        self._out = BackgroundWriter(writer, self._guard, ScriptSteering() if steer else None)
+        writing = Guard(self._stop_writing) if options.rescue else self._guard
+        self._out = BackgroundWriter(writer, writing, ScriptSteering() if steer else None)
         with self._guard:
             about |= {"rank": rank, "world": world, "steer": steer, "every": int(options.every)}
             writer.event({"kind": "start", "origin": writer.origin, "time": time.time(), **about})
@@ -147,6 +151,8 @@ class Recorder:
         with no_modes(), self._guard:
             if not self._guard.stopped:
                 self._loggers.read_table()
+                if self._rescue:
+                    self._rescue.close()
                 hooks.steps.close()
             self._out.put({"kind": "end", "step": hooks.steps.step, "error": _ending(error)})
             self._out.release(hooks.tracer.copies.streams, wait=True)
@@ -178,15 +184,30 @@ class Recorder:
             steps.note("It was recorded with batches=False.", warns=False)
         hooks = self._hooks = CallHooks(steps, self._guard, model)
         self._loggers = Loggers(hooks.patches, self._overheard, partial(setattr, steps, "rate"))
-        hooks.between_steps, places = self._loggers.look, Places(steps.place)
+        hooks.between_steps, places = partial(self._between_steps, steps), Places(steps.place)
+        if options.rescue:
+            self._rescue = ScriptRescue(hooks, self._out.steering or ScriptSteering())
+            hooks.before_module = self._rescue.before_module
         places.install(hooks.patches)
         Loaders(hooks.listener, places, hooks.draw).install(hooks.patches)
-        UpdateHooks(hooks).install()
+        UpdateHooks(hooks, self._rescue).install()
         hooks.install()
         self._loggers.look()
         unrecorded.pauses.append(hooks.listener.paused)
         atexit.register(self._at_exit)
         _open.append(self)
+
+    def _between_steps(self, steps: Steps) -> None:
+        self._loggers.look()
+        if self._rescue:
+            self._rescue.between_steps()
+            if reason := self._out.guard.stopped:
+                steps.never_trace(f"It has stopped, and the rescue goes on. {reason}")
+                self._out.flush()  # which now only lets go of what it is given
+
+    def _stop_writing(self, error: BaseException) -> None:
+        """A full disk must not end a rescue, which the job's other processes wait for."""
+        self._out.guard.stopped = f"{type(error).__name__}: {error}"
 
     def _detach(self, hooks: CallHooks) -> None:
         hooks.remove()
@@ -259,6 +280,7 @@ def record(
     batches: bool = True,
     steer: bool = False,
     every: int = 50,
+    rescue: bool = False,
 ) -> Recorder:
     """Record whatever this thread trains, to watch it live, and later to rewind and fork it.
 
@@ -279,6 +301,8 @@ def record(
         Let `ox.Monitor` change this script's hyperparameters and pause it, through the folder.
     every
         Steps between measurements of each layer.
+    rescue
+        Leave out bad updates, go back if the trouble lasts, and cut the rate if it returns.
     """
     if isinstance(model, str | os.PathLike) and optimizer is None and folder is None:
         model, folder = None, model
@@ -286,6 +310,6 @@ def record(
         raise OptexploreError(f"model={brief(model)} should be an nn.Module.", "model")
     given = None if optimizer is None else innermost(optimizer, "record")
     about: dict[str, Any] = {} if given is None else {"optimizer": optimizer_as_data(given)}
-    options = Options(budget_gb, batches, steer, every)
+    options = Options(budget_gb, batches, steer, every, rescue)
     path = new_run_folder("run") if folder is None else as_path(folder)
     return Recorder(path.absolute(), options, None if model is None else bare(model), **about)

@@ -264,6 +264,15 @@ class ScriptSteering:
             self._look()
             self.answered = number
 
+    def scale(self, factor: float) -> None:
+        """Multiply every optimizer's rates from here on."""
+        self._look()
+        for each in self.optimizers:
+            rated = (index for index, group in enumerate(each.groups) if group.get("lr"))
+            for index in rated if (opt := each.opt()) else ():
+                each.change(opt, index, {"lr": each.groups[index]["lr"] * factor})
+        self._look()
+
     def close(self) -> None:
         for each in self.optimizers:
             if opt := each.opt():

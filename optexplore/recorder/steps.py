@@ -641,6 +641,12 @@ class Steps:
             if warns:
                 warn(f"Recording to {self.out.writer.folder}: {text}")
 
+    def say(self, kind: str, text: str, **more: Any) -> None:
+        """Tell the user something about their training, and keep it as an event."""
+        self.out.put({"kind": kind, "step": self.step, "text": text, **more})
+        if not self.is_quiet and self.out.writer.rank.name == "rank-0":
+            print(f"optexplore: {text}", file=sys.stderr, flush=True)
+
     def stop_tracing(self, error: BaseException, site: tuple[str, int] | None = None) -> None:
         """The calls of this step cannot be traced. It has its curves, and later ones are tried."""
         if not self.is_tracing:

@@ -27,6 +27,7 @@ from .hooks import CallHooks
 from .objects import Untraced
 from .patches import no_modes
 from .pickles import Unfollowable
+from .rescuing import ScriptRescue
 from .steering import ScriptSteering
 from ..runs.norms import params_of
 
@@ -51,14 +52,16 @@ class RunningStep:
 
     frame: Any
     undo: ExitStack = field(default_factory=ExitStack)
+    is_judged: bool = False  # by a rescue
     call: Call | None = None
     depth: int | None = None  # at which the listener was among torch's modes
 
 
 class UpdateHooks:
-    """Notes updates through some `hooks`. It also applies what a dashboard asks for."""
+    """Notes updates through some `hooks`. It also applies any steering and any `rescue`."""
 
-    def __init__(self, hooks: CallHooks) -> None:
+    def __init__(self, hooks: CallHooks, rescue: ScriptRescue | None = None) -> None:
+        self.rescue, self.steering = rescue, rescue.steering if rescue else hooks.steps.out.steering
         self.hooks, self.steps, self.tracer = hooks, hooks.steps, hooks.tracer
         self.listener, self.tracing, self.measuring = hooks.listener, hooks.tracing, hooks.measuring
         self._step: RunningStep | None = None
@@ -146,12 +149,12 @@ class UpdateHooks:
                 device = next((p.device for g in opt.param_groups for p in g["params"]), None)
                 scale = self.tracer.copies.noted(scaler.scale(torch.ones((), device=device)))
             try:
+                self._judge(call, scaler, undo)
                 result = work()
             finally:
                 skipped, self._skipped = self._skipped, None
-            self.hooks.end(call, None)
-            with no_modes(), self.measuring:
-                self.steps.end_update(skipped, scale)
+        self.hooks.end(call, None)
+        self._end_update(opt, skipped, scale)
         return result
 
     # An optimizer's step
@@ -160,8 +163,8 @@ class UpdateHooks:
         if torch.compiler.is_compiling() or not self.listener.is_open:
             return None
         if self.measuring.stopped:  # the steered settings stay in force all the same
-            if (steering := self.steps.out.steering) and self._step is None:
-                steering.close()
+            if self.steering and self._step is None:
+                self.steering.close()
             return None
         if not self.listener.is_listening():
             return self._step_within(opt)
@@ -173,6 +176,8 @@ class UpdateHooks:
         def enter(measures: bool = True) -> None:
             self._pause(step)
             step.call = self._begin_update(opt, (opt, "step", *rest), options, step.undo, measures)
+            if measures:
+                self._judge(step.call, None, step.undo)
 
         def recorded() -> Any:
             loss = closure()
@@ -198,9 +203,9 @@ class UpdateHooks:
     ) -> Call | None:
         """`args` begin with the optimizer, or with the scaler that steps it."""
         own: list[dict[str, Any]] = []
-        if steering := self.steps.out.steering:
+        if self.steering:
             with self.measuring:
-                own = self._steer(steering, opt, args[0], undo)
+                own = self._steer(self.steering, opt, args[0], undo)
         call, _ = self.hooks.begin("method", args, kwargs, role="update", opaque=True)
         with no_modes(), self.measuring:
             self.steps.begin_update(opt, call)
@@ -210,12 +215,26 @@ class UpdateHooks:
                 self.steps.measure()
         return call
 
+    def _judge(self, call: Call | None, scaler: Any, undo: ExitStack) -> None:
+        if self.rescue:
+            with no_modes(), self.measuring:
+                self.rescue.before_update(call, scaler, undo)
+
+    def _end_update(self, opt: Any, skipped: Any = None, scale: Any = None) -> None:
+        with no_modes(), self.measuring:
+            if self.rescue and self.rescue.after_update(opt):
+                skipped = True
+            self.steps.end_update(skipped, scale)
+
     def _nested_closure(self, step: RunningStep, closure: Callable[[], Any]) -> Any:
         self._resume(step)
         try:
             loss = closure()
         finally:
             self._pause(step)
+        if not step.is_judged:
+            step.is_judged = True
+            self._judge(step.call, None, step.undo)
         if self.steps.is_tracing:
             with no_modes(), self.tracing:
                 self.tracer.add("closure", loss)
@@ -249,13 +268,14 @@ class UpdateHooks:
         if sys._getframe(1) is not step.frame:
             return
         try:
+            with no_modes(), self.measuring:
+                step.undo.close()
             if step.call is not None and step.call.number and self.steps.is_tracing:
                 with no_modes(), self.tracing:
                     self.tracer.close_closure(step.call)
             else:
                 self.hooks.end(step.call, None)
-            with no_modes(), self.measuring:
-                self.steps.end_update()
+            self._end_update(opt)
         finally:
             self._leave_step()
 

@@ -254,6 +254,9 @@ class TrainedModel:
         lasting = self.tracer.known.lasting
         return {number: lasting[number]() for number in self.names if number in lasting}
 
+    def whole(self) -> nn.Module:
+        return holding({self.names[number]: part for number, part in self.parts().items()})
+
     def weights(self) -> dict[str, torch.Tensor]:
         self._list()
         return {k: tensor for k, ref in self._weights.items() if (tensor := ref()) is not None}
@@ -287,7 +290,7 @@ class TrainedModel:
     def _list(self) -> None:
         refs, structure = self.tracer.known.refs, self.tracer.known.structure
         if self._listed != structure:
-            model = holding({self.names[number]: part for number, part in self.parts().items()})
+            model = self.whole()
             layers = {uncompiled(f"{name}.")[:-1]: layer for name, layer in model.named_modules()}
             weights = {uncompiled(name): weight for name, weight in model.named_parameters()}
             self._layers = {k: refs[id(each)] for k, each in layers.items() if id(each) in refs}

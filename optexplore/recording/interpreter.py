@@ -25,6 +25,7 @@ from ..recorder.copies import Generators, set_state
 from ..recorder.objects import assign, attributes_of
 from .batches import key_of
 from .index import Constants
+from ..runs import rollback
 from ..runs.edits import PRECISIONS
 from ..store.tensors import DTYPES, Layout, as_bytes
 
@@ -252,6 +253,12 @@ class Interpreter:
 
     def _method(self, call: Call, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(owner, name)(*args, **kwargs)
+
+    def _keep(self, call: Call, holders: list[Any]) -> Any:
+        return rollback.keep(holders)
+
+    def _put_back(self, call: Call, holders: list[Any], kept: list[Any]) -> None:
+        rollback.put_back(holders, kept)
 
     def _same(self, call: Call, *args: Any) -> Any:
         return args

@@ -10,7 +10,7 @@ __all__ = ['HAND', 'Changes', 'Process', 'state_of', 'put_state', 'take_code', '
 import copy
 import math
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -48,6 +48,7 @@ from optexplore.recording.optimizers import (
 from .script import Script, Stage
 from ..runs import norms
 from ..runs.edits import widened
+from ..runs.rollback import without_update
 
 HAND = 0  # in place of an optimizer's number, for updates by hand
 
@@ -65,7 +66,7 @@ class Changes:
     clears: bool = False  # the gradients after each update
     enrolled: list[str] = field(default_factory=list)  # weights that join the first optimizer
     keeps_state_at: int | None = None  # where the script lost its optimizer's
-    steered_until: int | None = None  # after which it ignores the steering of the script
+    steered_until: int | None = None  # after which it does without steering and rescue
     is_made: bool = False  # whether there is any
 
     def groups(self, recorded: list[dict[str, Any]], bases: list[float]) -> list[dict[str, Any]]:
@@ -376,6 +377,7 @@ class ProcessStep:
     def __post_init__(self) -> None:
         self.interpreter, self.changes = self.process.interpreter, self.process.changes
         self.numbers: Numbers = {}
+        self.is_rescued = self.changes.steered_until is None
         self.decided: set[str] = set()  # the places where Python would now decide otherwise
         self.loaded: list[str] = []  # and those where the script loads stored weights
         self._scores: dict[int, Any] = dict.fromkeys(n for p in self.pieces for n, _, _ in p.scores)
@@ -412,13 +414,15 @@ class ProcessStep:
             return interpreter.number(call, list(map(torch.zeros_like, weights)))
         if self.skips and (call.role in _NEEDED or call.role in ("rescale", "share")):
             return None
+        if call.role == "rescue" and (self.changes.optimizer or not self.is_rescued):
+            return None
         try:
             with self.around() if call.number in self.training else nullcontext():
                 result = self._make(call, closures)
         except (OptexploreError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            if call.role in _NEEDED:
+            if call.role in _NEEDED or call.function == "put_back":
                 hint = " Its sizes may be fixed by Python's numbers." if self.sizes else ""
                 raise OptexploreError(
                     f"Step {self.step:,} cannot be taken again. The call at {call.place} failed: "
@@ -528,6 +532,11 @@ class ProcessStep:
                 )
             return self.interpreter.make(call, args, kwargs)
 
+        def hold() -> None:
+            if call.about.get("rescued") and self.is_rescued:
+                held.enter_context(without_update(opt, scaler))
+                self.numbers[f"skipped{suffix}"] = 1
+
         def closure() -> Any:
             """If L-BFGS asks a fork for more losses than the script gave, the last comes again."""
             assert closures is not None
@@ -536,9 +545,10 @@ class ProcessStep:
             self.interpreter.switch_to(call)
             if not layers:
                 layers.append(self._before_update(opt, suffix))
+                hold()
             return results[-1]
 
-        params = norms.params_of(opt)
+        params, held = norms.params_of(opt), ExitStack()
         if closures is not None:
             kwargs["closure"] = closure
         elif scaler and params and number not in self._unscaled:
@@ -548,13 +558,18 @@ class ProcessStep:
             layers.append(self._before_update(opt, suffix))
         if scaler:
             self.numbers[f"skipped{suffix}"] = _has_overflowed(params)
-            scaler.step(opt)
-        elif is_scripts:
-            opt.step(*args[2:], **kwargs)
-        elif isinstance(opt.backend, torch.optim.LBFGS) and not kwargs.get("closure"):
-            raise OptexploreError("L-BFGS needs a closure, and the script has none.", "optimizer")
-        else:
-            opt.step(kwargs.get("closure"))
+        with held:
+            if closures is None:
+                hold()
+            if scaler:
+                scaler.step(opt)
+            elif is_scripts:
+                opt.step(*args[2:], **kwargs)
+            elif isinstance(opt.backend, torch.optim.LBFGS) and closures is None:
+                message = "L-BFGS needs a closure, and the script has none."
+                raise OptexploreError(message, "optimizer")
+            else:
+                opt.step(kwargs.get("closure"))
         self._unscaled.discard(number)
         self._after_update(opt, layers[0] if layers else None)
         return None

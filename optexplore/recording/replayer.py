@@ -244,7 +244,10 @@ class Replayer(Trainer):
         if "restart" in changes:
             self.changes.keeps_state_at = None if changes["restart"] else step
             return
-        if "steering" in changes:
+        if changes.get("rescue"):
+            message = "A replay repeats the script's rescue, and cannot have one of its own."
+            raise OptexploreError(f"{message} Run the script again with --rescue.", "rescue")
+        if "steering" in changes or "rescue" in changes:
             self.changes.steered_until, self.changes.is_made = step, True
             return
         if "train" in changes:
@@ -398,7 +401,7 @@ class Replayer(Trainer):
         else:
             pieces = _for_reuse(pieces)
         part = ProcessStep(process, step, pieces, step in overrides.skip)
-        part.differences = self.differences
+        part.differences, part.is_rescued = self.differences, is_own and part.is_rescued
         if not process.rank:
             is_due = (step + 1) % self.setup.eval_every == 0 or step + 1 == self.setup.planned_steps
             part.measures, part.gradients = is_due and not self.cycle, self.gradients
@@ -447,6 +450,8 @@ class Replayer(Trainer):
     def _note_frozen(self, part: ProcessStep) -> None:
         loading = "At {} the script loads stored weights. They are frozen, and replace this run's."
         found = [loading.format(place) for place in part.loaded]
+        if part.is_rescued and part.step in self.script.rescued:
+            found.append(_RESCUED)
         for event in self.script.frozen:
             if event.get("decision"):
                 matters = place_of(event) in part.decided
@@ -455,6 +460,12 @@ class Replayer(Trainer):
             if matters:
                 found.append(frozen_sentence(event))
         self.frozen_decisions = tuple(dict.fromkeys([*self.frozen_decisions, *found]))
+
+
+_RESCUED = (
+    "The script was rescued. This fork skips, goes back and cuts the rate where the script did, "
+    "whatever its own loss. To do without that, fork with rescue=False."
+)
 
 
 def _wanted_by(pieces: list[Piece]) -> set[int]:
@@ -471,7 +482,7 @@ def _for_reuse(pieces: list[Piece]) -> list[Piece]:
         calls, tail = piece.calls, piece.about.get("tail", len(piece.calls))
         if any(call.function == "call" for call in calls[tail:]):
             calls = calls[: tail + 1] if tail else []
-        calls = [call for call in calls if call.function != "gradient"]
+        calls = [call for call in calls if call.function != "gradient" and call.role != "rescue"]
         for place, call in enumerate(calls):
             if any(number < first for number in call.frees):
                 calls[place] = replace(call, frees=[n for n in call.frees if n >= first])
@@ -500,7 +511,8 @@ def _numbers_of(parts: list[ProcessStep], rate: float | None) -> Numbers:
     elif not any(str(name).startswith("grad_norm") or name == "lr" for name in first):
         numbers["skipped"] = 1
     loss = numbers["loss"]
-    if isinstance(loss, float) and not math.isfinite(loss) and numbers.get("skipped"):
+    is_skipped = any(value for name, value in numbers.items() if str(name).startswith("skipped"))
+    if isinstance(loss, float) and not math.isfinite(loss) and is_skipped:
         numbers["loss"] = HarmlessLoss(loss)
     return {name: math.nan if value is None else value for name, value in numbers.items()}
 

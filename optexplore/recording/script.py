@@ -60,7 +60,9 @@ class Script:
         rates = {name: values for name, (_, values) in curves.items() if str(name).startswith("lr")}
         self.peaks = {name: float(np.nanmax(values, initial=0)) for name, values in rates.items()}
         self.frozen = self._events("frozen", 0)
-        self.last_steered = max((event["step"] for event in self._events("edit", 0)), default=-1)
+        self.rescued = {event["step"] for event in self._events("rescue", 0)}
+        edited = [event["step"] for event in self._events("edit", 0)]
+        self.last_steered = self.end if self.rescued else max(edited, default=-1)
         self._steering: dict[int, list[Call]] = {}
         self._stages = [self._stages_of(rank) for rank in range(index.world)]
         self.configs: dict[Any, tuple[OptimizerConfig, list[float]]] = {}  # with the groups' rates

@@ -36,6 +36,7 @@ class Overrides:
     batch_size: int | None = None
     precision: str | None = None
     schedule: Schedule | None = None
+    rescue: bool = False
 
     def after(self, changes: Mapping[str, Any]) -> "Overrides":
         """These overrides with an edit's changes. Skips and drops add up."""
@@ -84,6 +85,7 @@ def checked(changes: Mapping[str, Any], step: int) -> dict[str, Any]:
         "batch_size": lambda value: whole("batch_size", value, 1, 2**40),
         "precision": lambda value: one_of("precision", value, PRECISIONS),
         "schedule": schedule,
+        "rescue": lambda value: one_of("rescue", value, (True, False)),
         "cooldown": lambda value: whole("cooldown", value, 2),
     }
     return {name: readers[name](value) for name, value in changes.items()}
@@ -125,6 +127,8 @@ class Edit:
             return "the optimizer's state kept"
         if self.overrides == UNSTEERED:
             return "without the script's later steering"
+        if self.overrides.keys() == {"rescue"}:
+            return f"with{'' if self.overrides['rescue'] else 'out'} the rescue"
         if "cooldown" in self.overrides:
             return f"cool-down over {self.overrides['cooldown']:,} steps"
         if self.overrides:
