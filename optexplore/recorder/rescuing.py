@@ -113,7 +113,7 @@ class ScriptRescue:
             self._noted(rollback.put_back, list(kept), list(kept.values()))
         if action.cut != 1:
             self.steering.scale(action.cut)
-        self._stamps[opt] = self._stamp_of(opt), self._stamps.get(opt, (0, False))[1]
+        self._stamps[opt] = self._stamp_of(opt), self._stamps.get(opt, (None, True))[1]
         if self.rescue.stands_aside and not self._has_saved:
             self._save()
         self._say()
@@ -158,8 +158,8 @@ class ScriptRescue:
         norm, scale = self._measured(opt, scaler)
         if follows and not math.isfinite(self._loss):
             return Action()
-        stamp, was_written = self._stamps.get(opt, (None, False))
-        is_written = stamp not in (None, self._stamp_of(opt))
+        stamp, was_written = self._stamps.get(opt, (None, True))
+        is_written = stamp != self._stamp_of(opt)
         self._stamps[opt] = stamp, is_written
         numbers = [self._loss, norm, self._has_rewards, is_written and not was_written]
         if self._is_shared:

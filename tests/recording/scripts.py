@@ -183,6 +183,13 @@ def under_ddp(folder, at_end):
                 rec.log(loss=loss, rank=rank)
     if rank == 0:
         safetensors.torch.save_file(state_of(model.module), f"{folder}.safetensors")
+    with ox.record(folder=f"{folder}-rescued", rescue=True):
+        for step, batch in enumerate([*batches, *batches]):
+            is_spoilt = rank == 1 and (step == 3 or 10 <= step < 16)
+            opt.zero_grad()
+            (loss_fn(model, batch) + 1e6 * is_spoilt).backward()  # which the gradient cannot show
+            opt.step()
+    safetensors.torch.save_file(dict(model.module.named_parameters()), f"{folder}-{rank}.rescued")
     torch.distributed.destroy_process_group()
 
 

@@ -140,6 +140,11 @@ def test_two_processes_under_ddp(tmp_path):
     torch.testing.assert_close(state_of(run.model), truth, rtol=1e-5, atol=1e-6)
     assert past.history["rank"].tolist() == [0.5] * 20
     assert np.allclose(run.history.loss, past.history.loss)
+    rescued = ox.load_recording(f"{folder}-rescued")
+    first, second = (safetensors.torch.load_file(f"{folder}-{rank}.rescued") for rank in "01")
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(dict(rescued.replay().model.named_parameters()), first)
+    assert rescued.history.query("skipped == 1").step.tolist() == [3, *range(10, 16)]
     (folder / "rank-1").rename(tmp_path / "elsewhere")
     with refuses("Process 1 recorded nothing"):
         ox.load_recording(folder).replay(scripts.cnn())
