@@ -22,6 +22,7 @@ from .integrations.callbacks import (
     TrainerRecorder as TrainerRecorder,
 )
 from .integrations.fastai import for_fastai as for_fastai
+from .integrations.record import record as record
 from .optim.base import OptimizerConfig as OptimizerConfig
 from .optim.config import Knob as Knob
 from .optim.groups import Group as Group
@@ -80,7 +81,6 @@ from .problems.builtin_tasks import task as task, tasks as tasks
 from .problems.task import Task as Task
 from .races.race import race as race, tune as tune
 from .races.stability import stability_map as stability_map
-from .recorder.recorder import record as record
 from .recording.overlay import plot as plot
 from .recording.recording import load_recording as load_recording
 from .runs.diff import diff as diff

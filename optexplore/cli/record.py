@@ -96,12 +96,11 @@ def record_script(given: Namespace) -> None:
     name, process, started = os.path.relpath(folder), os.getpid(), list[Any]()
 
     def start() -> None:
-        from optexplore.recorder.recorder import Options, Recorder
+        from optexplore.integrations.record import record
 
+        options = {name: getattr(given, name) for name in ("budget_gb", "steer", "rescue")}
         with exiting_on_error():
-            started.append(
-                Recorder(folder, Options(given.budget_gb, steer=given.steer, rescue=given.rescue))
-            )
+            started.append(record(folder=folder, **options))
 
     after_importing_torch(start)
     try:
@@ -110,12 +109,8 @@ def record_script(given: Namespace) -> None:
         if os.getpid() == process:
             for recorder in started:
                 recorder.close(sys.exception())
-            _sum_up(name, sum(recorder.steps for recorder in started))
+            if not any(each.steps for each in started) and os.environ.get("RANK", "0") == "0":
+                nothing = "Only the script's main thread is followed."
+                print(f"No step was recorded in {name}. {nothing}", file=sys.__stderr__)
             if not started and given.to is None:
                 folder.rmdir()
-
-
-def _sum_up(name: str, steps: int) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        nothing = f"No step was recorded in {name}. Only the script's main thread is followed."
-        print(f"Recorded {steps:,} steps in {name}." if steps else nothing, file=sys.__stderr__)

@@ -21,6 +21,7 @@ from .monitor import KEPT, KernelMonitor, cell_folder
 from .widgets.frame import running_cell_id
 from .widgets.hosted import then
 from .widgets.parts import Note, Notice, Widget, button
+from ..diagnosis.warnings import Warnings
 from ..errors import OptexploreError
 from ..files import as_path, home_folder
 from ..recorder.recorder import Options, Recorder
@@ -174,7 +175,7 @@ def load_ipython_extension(shell: Any) -> None:
         if given.name:
             shell.user_ns[given.name] = board
         display(board)
-        recorder = Recorder(folder, options, quiet=True)
+        recorder = Recorder(folder, options, watcher=Warnings, quiet=True)
         try:
             with recorder:
                 return run()

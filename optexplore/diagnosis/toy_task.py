@@ -12,6 +12,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from torch import nn
 from ..problems.builtin_tasks import digits_mlp, mlp
 from ..problems.randomness import borrowed
 from ..problems.task import Task
-from ..recorder.recorder import record
+from ..recorder.recorder import Options, Recorder
 from ..recording.recording import load_recording
 from ..runs.run import Run
 
@@ -66,7 +67,7 @@ def language(causal: bool = True, shift: int = 1, pad: int = 0) -> Task:
 def recorded(script: Callable[[], object]) -> Run:
     folder = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    with borrowed(0), redirect_stderr(io.StringIO()), record(folder=folder):
+    with borrowed(0), redirect_stderr(io.StringIO()), Recorder(Path(folder), Options()):
         script()
     return load_recording(folder).replay()
 

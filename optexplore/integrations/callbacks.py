@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self
 
 from torch import nn
 
+from ..diagnosis.warnings import Warnings
 from ..errors import OptexploreError
 from ..files import PathLike, as_path
 from ..optim.unwrapping import bare
@@ -59,7 +60,9 @@ class RecordingCallback:
     def open(self, model: nn.Module, **about: Any) -> None:
         """Begin the recording. The framework does this when its training begins."""
         self.close()
-        self.recorder = Recorder(self.folder.absolute(), self.options, bare(model), **about)
+        self.recorder = Recorder(
+            self.folder.absolute(), self.options, bare(model), Warnings, **about
+        )
 
     def close(self, error: BaseException | None = None) -> None:
         """End the recording. The framework does this when its training ends."""

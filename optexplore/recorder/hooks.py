@@ -22,8 +22,10 @@ from .background import Guard, Read
 from .batches import DrawnBatch
 from optexplore.recorder.calls import (
     BY_HAND,
+    LOSS_MODULES,
     Call,
     backpropagated,
+    crosses,
     gradients_of,
     name_of,
     results_in,
@@ -120,6 +122,7 @@ class CallHooks:
         self._refused = weakref.WeakKeyDictionary[Any, str]()
         self._reads: set[tuple[str, int]] = set()
         self._trainers: set[str] = set()  # the packages that lead to a backward pass
+        self._crossings: set[tuple[str, int]] = set()
         self._part = 0
         kinds = "call", "get", "put", "read", "size", "backward", "share"
         self._handlers = {kind: getattr(self, f"_{kind}") for kind in kinds}
@@ -180,8 +183,22 @@ class CallHooks:
                 call.seen.path, call.seen.part = path, self._part
                 if "reduction" in kwargs or function == "call" or call.name == "sum":
                     call.seen.sums = _terms_summed(call, args, kwargs)
+                if not call.role:
+                    self._note_shapes(call, args)
                 return call, ""
         return None, ""
+
+    def _note_shapes(self, call: Call, args: Any) -> None:
+        """Those of a line's first crossing, and of all that follows it in that step."""
+        name, steps = call.name, self.steps
+        if name == "call":
+            name, args = LOSS_MODULES.get(type(args[0]).__name__, name), args[1:]
+        if crosses(name, args) and (call.file, call.line) not in self._crossings:
+            self._crossings.add((call.file, call.line))
+            steps.has_crossing = True
+        if steps.has_crossing:
+            shapes = [list(each.shape) if _has_a_shape(each) else None for each in args]
+            call.about = {"name": name, "shapes": shapes}
 
     def end(self, call: Call | None, result: Any) -> None:
         if call is not None and self.steps.is_tracing:
@@ -560,6 +577,10 @@ class CallHooks:
         reason = "The script captures a CUDA graph, whose steps Python cannot see."
         self.measuring.handle(Unfollowable(reason))
         return original(*args, **kwargs)
+
+
+def _has_a_shape(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_nested
 
 
 def _module_of(frame: types.FrameType) -> str:

@@ -130,6 +130,16 @@ class ScriptRescue:
                 "it sees no optimizer's step: updates by hand or compiled are not held"
             )
 
+    def summary(self) -> str:
+        if self.obstacle or not self.skipped:
+            return "The rescue changed nothing."
+        count, cuts = len(self.skipped), " It cut the rate." if self.rescue.limits else ""
+        back = {0: "", 1: ", and went back once"}.get(
+            self.rollbacks, f", and went back {self.rollbacks} times"
+        )
+        aside = " In the end it stood aside." if self.rescue.stands_aside else ""
+        return f"The rescue skipped {count:,} step{'s' if count > 1 else ''}{back}.{cuts}{aside}"
+
     def close(self) -> None:
         for name in list(self.rescue.streaks):
             self.rescue.end_streak(name)

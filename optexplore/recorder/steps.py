@@ -11,6 +11,7 @@ import sys
 import time
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -187,6 +188,7 @@ class Steps:
         self._sample: Any = None  # of the weights after the last step
         self.objects = weakref.WeakValueDictionary[int, Any]()  # that a branch can be loaded into
         self.is_quiet = False
+        self.has_crossing = False  # whether two shapes were broadcast since the last update
         self._mark()
 
     @property
@@ -452,10 +454,9 @@ class Steps:
         self.out.put(start | {"switches": switches})
         for numbers in self._logs:
             self.out.put(StepNumbers(step, numbers))
-        is_first = writer.rank.name == "rank-0"
-        if self.is_tracing and self.tracer.copies.keeps and is_first and not self.is_quiet:
+        if self.is_tracing and self.tracer.copies.keeps:
             size = f"{self.tracer.snapshots.budget * self.world / 1e9:.3g} GB"
-            print(f"Recording to {writer.folder}, which may take up to {size}.", file=sys.stderr)
+            self.print(f"Recording to {writer.folder}, which may take up to {size}.")
 
     def measure(self) -> None:
         """Take the numbers of the update under way. Its gradients must be there."""
@@ -545,6 +546,9 @@ class Steps:
         self._mark()
         tracer.forget_random()
         self._send(piece)
+        if self.has_crossing:
+            self.has_crossing = False
+            self.out.put({"kind": "crossing", "step": self.step})
         self.out.put(StepNumbers(self.step, numbers))
         while self._reads:
             self.out.put(self._reads.pop(0))
@@ -574,6 +578,8 @@ class Steps:
                 piece.about |= {"main": True, "skipped": skipped, "scale": scale}
                 piece.about["clip"] = [self.clipped.get("norm"), self.clipped.get("value")]
                 piece.about["modes"] = copies.blob(self.model.modes()) if copies.keeps else None
+                if copies.keeps and (roots := self.model.newly_resting()):
+                    self.out.put({"kind": "eval_mode", "step": self.step, "roots": roots})
                 self._sample = piece.checksum
         elif is_main:
             update.numbers["_checksum"] = partial(norms.checksum, copies.sent(_sample_of(chosen)))
@@ -644,8 +650,13 @@ class Steps:
     def say(self, kind: str, text: str, **more: Any) -> None:
         """Tell the user something about their training, and keep it as an event."""
         self.out.put({"kind": kind, "step": self.step, "text": text, **more})
+        self.out.release(self.tracer.copies.streams)
+        self.print(f"optexplore: {text}")
+
+    def print(self, text: str) -> None:
         if not self.is_quiet and self.out.writer.rank.name == "rank-0":
-            print(f"optexplore: {text}", file=sys.stderr, flush=True)
+            with suppress(OSError, ValueError):  # the script has closed it
+                print(text, file=sys.stderr, flush=True)
 
     def stop_tracing(self, error: BaseException, site: tuple[str, int] | None = None) -> None:
         """The calls of this step cannot be traced. It has its curves, and later ones are tried."""

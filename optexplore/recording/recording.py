@@ -51,9 +51,7 @@ def drawn_columns(curves: Curves) -> Curves:
 
 
 _REMARKS = {
-    "not_in_optimizer": "The optimizer does not hold {}.",
     "no_gradient": "No gradient reaches {}.",
-    "stale_gradients": "The gradients were not cleared before step {}.",
     "state_restarted": "The optimizer's state began afresh at step {}.",
 }
 
@@ -150,8 +148,16 @@ class Recording:
 
     @property
     def remarks(self) -> list[str]:
-        """The `facts` that look like mistakes, as sentences."""
-        return [_REMARKS[k].format(listed(v)) for k, v in self.facts.items() if k in _REMARKS]
+        """Its warnings, or else the `facts` that may be mistakes, and the rescue's latest news."""
+        warned = {event["cause"]: event["text"] for event in self.raw_events if "cause" in event}
+        facts = {} if warned else self.facts
+        rescues = [event["text"] for event in self.raw_events if event["kind"] == "rescue"]
+        earlier = " The recording's events have its earlier actions." if rescues[2:] else ""
+        return [
+            *warned.values(),
+            *(_REMARKS[k].format(listed(v)) for k, v in facts.items() if k in _REMARKS),
+            *([f"Rescue: {' '.join(rescues[-2:])}{earlier}"] if rescues else []),
+        ]
 
     @property
     def events(self) -> pd.DataFrame:

@@ -28,6 +28,7 @@ from optexplore.diagnosis.judging import (
 from ..watching import BY_CLASS, LOSSES, RESHAPING, Op, leading_to
 from ...errors import listed
 from ...plots.style import rough
+from ...recorder.calls import PAIRING, crosses, producers
 
 # %% ../../../nbs/diagnosis/causes/arithmetic.ipynb #ff28b80b
 def _with_the_right_loss(case: Case, patch: Patch, label: str) -> Experiment:
@@ -114,22 +115,10 @@ def unreachable_targets(case: Case) -> Fault | None:
     return None
 
 # %% ../../../nbs/diagnosis/causes/arithmetic.ipynb #c285d9c8
-_ADDING = {"add", "radd", "iadd", "sub", "rsub", "isub"}
-_PAIRING = _ADDING | {"mul", "rmul", "imul", "div", "truediv"} | (LOSSES - BY_CLASS)
 _UNARY = {"pow", "square", "abs", "neg", "exp", "log", "sqrt", "relu", "detach", "data"}
 _COMPARING = {"clamp", "clip", "min", "max", "minimum", "maximum", "where", "lt", "gt", "le", "ge"}
 _REDUCING = {"mean", "sum", "stack", "method", "norm"}
-_BLIND = _PAIRING | _UNARY | _COMPARING | _REDUCING | RESHAPING
-
-
-def _crossed(name: str, args: Any) -> bool:
-    """Whether a call pairs each of some numbers with each of as many others."""
-    if name not in _PAIRING or len(args) < 2 or not all(map(torch.is_tensor, args[:2])):
-        return False
-    a, b = args[0].shape, args[1].shape
-    is_alike = [n for n in a if n > 1] == [n for n in b if n > 1]
-    is_wider = math.prod(torch.broadcast_shapes(a, b)) > math.prod(a)
-    return is_alike and is_wider and (len(a) != len(b) or name in LOSSES)
+_BLIND = PAIRING | _UNARY | _COMPARING | _REDUCING | RESHAPING
 
 
 def _is_a_table(op: Op) -> bool:
@@ -140,9 +129,9 @@ def _is_a_table(op: Op) -> bool:
 
 
 def _unbroadcast(name: str, args: list[Any]) -> None:
-    if _crossed(name, args):
+    if crosses(name, args):
         args[1] = args[1].reshape(args[0].shape)
-    elif name in _PAIRING & LOSSES and args[1].shape == (args[0].numel(),) * 2:
+    elif name in PAIRING & LOSSES and args[1].shape == (args[0].numel(),) * 2:
         args[1] = args[1].diagonal().reshape(args[0].shape)
 
 
@@ -164,13 +153,33 @@ def _is_accidental(op: Op, ops: list[Op]) -> bool:
 
 
 def _leads_from_a_crossing(op: Op | None) -> bool:
-    return any(_crossed(each.name, each.args) for each in leading_to([op]))
+    return any(crosses(each.name, each.args) for each in leading_to([op]))
+
+
+def _recorded_ops(case: Case) -> list[Op]:
+    """With no replay: the calls outside modules, of the last step whose shapes were noted."""
+    steps = [event["step"] for event in case.script.events if event["kind"] == "crossing"]
+    calls = [call for step in steps[-1:] for call in case.script.taught(step) if not call.role]
+    made, ops = producers(calls), dict[Any, Op]()
+    for call in calls:
+        given, about = call.args[call.name == "call" :], call.about or {}
+        shapes = about.get("shapes") or [() if isinstance(each, dict) else None for each in given]
+        args = [None if shape is None else torch.empty(shape, device="meta") for shape in shapes]
+        op = Op(about.get("name", call.name), None, tuple(args), {}, (call.file, call.line))
+        for tensor, each in zip(args, given, strict=True):
+            if tensor is not None and (source := ops.get(made.get(each.get("at")))):
+                op.sources[id(tensor)] = source
+        both = torch.broadcast_shapes(*shapes[:2]) if crosses(op.name, args) else ()
+        op.results = [torch.empty(both, device="meta")]
+        op.is_learnt, ops[call] = True, op
+    return list(ops.values())
 
 
 def broadcast_loss(case: Case) -> Fault | None:
-    crossings = (op for op in case.ops if op.is_learnt and _crossed(op.name, op.args))
-    accidents = (op for op in crossings if op.is_loss or _is_accidental(op, case.ops))
-    if not (op := next(chain(accidents, filter(_is_a_table, case.ops)), None)):
+    ops = case.ops if case.can_fork else _recorded_ops(case)
+    crossings = (op for op in ops if op.is_learnt and crosses(op.name, op.args))
+    accidents = (op for op in crossings if op.is_loss or _is_accidental(op, ops))
+    if not (op := next(chain(accidents, filter(_is_a_table, ops)), None)):
         return None
     a, b = (tuple(each.shape) for each in op.args[:2])
     both = tuple(torch.broadcast_shapes(a, b))

@@ -8,6 +8,7 @@ __all__ = ['no_update', 'stale_gradients', 'not_in_optimizer', 'no_gradient', 'e
 # %% ../../../nbs/diagnosis/causes/gradients.ipynb #a336cf1b
 import math
 from collections import Counter
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -25,17 +26,23 @@ from ...runs.trainer import Trainer
 # %% ../../../nbs/diagnosis/causes/gradients.ipynb #78c9fd48
 def _cleared_too_soon(case: Case, calls: list[Call]) -> Fault | None:
     """An optimizer whose weights get gradients never finds any. `calls` are those of a step."""
-    after = calls[next((n for n, call in enumerate(calls) if call.role == "loss"), 0) :] + calls
-    site = next(((call.file, call.line) for call in after if call.role == "zero"), None)
-    updates, reached = case.watched.updates, case.watched.reached
-    for optimizer in {update.optimizer for update in updates}:
-        own = [update.given for update in updates if update.optimizer == optimizer]
-        if site and reached & own[0].keys() and not any(any(given.values()) for given in own):
-            evidence = "The gradients are cleared between the backward pass and the update, "
-            evidence += "which finds none."
-            advice = "Keep to the order zero_grad(), backward(), step()."
-            return Fault(evidence, advice, case.start, site, proved=True)
+    roles = groupby((c for c in calls if c.role in ("loss", "zero", "update")), lambda c: c.role)
+    order = [next(alike) for _, alike in roles]
+    for loss, zero, update in zip(order, order[1:], order[2:], strict=False):
+        if (loss.role, zero.role, update.role) == ("loss", "zero", "update"):
+            norms = case.column(f"grad_norm{update.about['suffix']}")
+            if len(norms) > 1 and not norms[-40:].any():
+                evidence = "The gradients are cleared between the backward pass and the update, "
+                evidence += "which finds none."
+                advice = "Keep to the order zero_grad(), backward(), step()."
+                return Fault(evidence, advice, case.start, (zero.file, zero.line), proved=True)
     return None
+
+
+def _reads_gradients(case: Case) -> bool:
+    """As an attack or a measure of saliency does, which wants no update."""
+    calls = case.script.calls(case.end - 2) + case.script.calls(case.end - 1)
+    return any(call.function == "get" and call.args[1] == "grad" for call in calls)
 
 
 def _unmoved(case: Case) -> Fault | None:
@@ -64,6 +71,9 @@ def no_update(case: Case) -> Fault | None:
     idle = [calls for calls in steps if not any(c.role in ("update", *BY_HAND) for c in calls)]
     if len(idle) <= max(1, len(steps) / 2):
         return _cleared_too_soon(case, steps[-1] if steps else []) or _unmoved(case)
+    may_come = len(idle) < len(steps) or getattr(case.subject, "status", "") == "recording"
+    if may_come and _reads_gradients(case):
+        return None
     evidence = f"{len(idle)} of the last {len(steps)} backward passes are followed by no update."
     advice = "Call optimizer.step() after each backward pass, and before the gradients are cleared."
     call = next(call for call in idle[-1] if call.role == "loss")
@@ -142,7 +152,7 @@ def _is_backbone(case: Case, names: list[str]) -> bool:
 def not_in_optimizer(case: Case) -> Fault | None:
     idle = case.facts.get("no_gradient", ())
     names = [name for name in case.facts.get("not_in_optimizer", ()) if name not in idle]
-    outside = _outside_the_model(case)
+    outside = _outside_the_model(case) if case.can_fork else case.facts.get("unheld", [])
     if not (where := names + outside):
         return None
     may_be_meant = not outside and _is_backbone(case, names)

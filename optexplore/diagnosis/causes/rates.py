@@ -149,7 +149,9 @@ def schedule_ends_early(case: Case) -> Fault | None:
     if len(rates) < 10 or not (peak := rates.max()) > 0:
         return None
     gone = int(np.flatnonzero(rates >= peak / 20)[-1]) + 1
-    if gone > 0.7 * len(rates):
+    spent = int(np.flatnonzero(rates >= 1e-6 * peak)[-1]) + 1
+    is_zero = len(rates) - spent >= max(10, len(rates) / 50)
+    if gone > 0.7 * len(rates) and not is_zero:
         return None
 
     def test() -> Experiment | None:
@@ -161,9 +163,12 @@ def schedule_ends_early(case: Case) -> Fault | None:
 
     evidence = f"The rate falls from {peak:.2g} to under a twentieth of that "
     evidence += f"by step {steps[gone]:,} of {steps[-1] + 1:,}."
+    if is_zero:
+        evidence += f" From step {steps[spent]:,} it is {'next to ' if rates[-1] else ''}zero."
     advice = "Size the schedule in steps, or step it once an epoch."
     is_stark = np.median(rates) < peak / 100 and gone < 0.25 * len(rates)
     likely = is_stark and (case.has_moving_target or case.curve.last > 0.2 * case.first)
+    likely |= is_zero and getattr(case.subject, "status", "") == "recording"  # and goes on so
     site = case.script.place("scheduler.step") or case.script.site_of("update")
     return Fault(evidence, advice, int(steps[gone]), site, test, likely=likely)
 

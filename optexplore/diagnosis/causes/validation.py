@@ -25,39 +25,30 @@ from ..watching import RESHAPING, SYMMETRIC, Op, layers_of, weights_of
 from ...errors import listed
 from ...plots.style import rough
 from ...problems.batches import columns_of
+from ...recorder.updates import layers_with_modes
 from ...runs.trainer import Trainer
 
 # %% ../../../nbs/diagnosis/causes/validation.ipynb #ba381195
-def _has_a_mode(module: nn.Module) -> bool:
-    if isinstance(module, BatchNorm):
-        return module.track_running_stats
-    rate = getattr(module, "p" if "Dropout" in type(module).__name__ else "dropout", 0)
-    return isinstance(rate, float) and rate > 0
-
-
 def left_in_eval_mode(case: Case) -> Fault | None:
     if (source := case.recorded) is None:
         return None
-    steps = np.unique(np.linspace(case.start, case.end - 1, 60).astype(int)).tolist()
+    roots = [each for e in case.script.events if e["kind"] == "eval_mode" for each in e["roots"]]
+    roots = layers_with_modes(case.forks.run.model) if case.can_fork else roots
+    steps = np.linspace(case.start, case.end - 1, 60).astype(int).tolist()
+    steps = sorted({*steps, max(case.start, case.end - 2)}) if roots else []
     resting = {step: set(source.record(step).resting) for step in steps if source.has(step)}
-    model, overfits = case.forks.run.model, case.validation_gap > 0.2
-    for prefix, root in [("", model)] if type(model) is not nn.Module else model.named_children():
-        layers = {k: m for k, m in root.named_modules(prefix=prefix) if _has_a_mode(m)}
+    for prefix, layers, has_no_statistics in roots:
         idle = [step for step, names in resting.items() if {prefix, *layers} <= names]
-        has_no_statistics = any(getattr(m, "num_batches_tracked", 1) == 0 for m in layers.values())
-        is_forgotten = len(idle) > 1 and (len(idle) < len(resting) or has_no_statistics or overfits)
-        if layers and is_forgotten and any(p.requires_grad for p in root.parameters()):
+        is_amiss = len(idle) < len(resting) or has_no_statistics or case.validation_gap > 0.2
+        if len(idle) > 1 and is_amiss:
             before = max((step for step in resting if step < idle[0]), default=idle[0] - 1)
             between = range(before + 1, idle[0] + 1)
             first = next(step for step in between if prefix in source.record(step).resting)
-            evidence = (
-                f"From step {first:,} the model is trained in eval mode, in "
-                f"{len(idle) / len(resting):.0%} of the steps. That turns off the dropout or the "
-                f"batch statistics of {listed(list(layers))}."
-            )
+            evidence = f"From step {first:,} the model is trained in eval mode. That turns off "
+            evidence += f"the dropout or the batch statistics of {listed(layers)}."
             advice = "Call model.train() after each validation."
             site = case.script.place("eval", first)
-            return Fault(evidence, advice, first, site, where=list(layers), proved=True)
+            return Fault(evidence, advice, first, site, where=layers, proved=True)
     return None
 
 
