@@ -1,6 +1,6 @@
 """Does `rescue=True` save ruined trainings, and leave healthy ones alone?
 
-    python benchmarks/rescue.py [known] [held_out] [--seed N]
+    python benchmarks/rescue.py [tuned] [held_out] [--seed N]
 
 A ruined training is saved if it ends within a tenth of its healthy twin's fall in loss. The
 baselines clip the gradient's norm to 1, skip an update that is not finite, or do both.
@@ -60,7 +60,7 @@ def weights(trained):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("sets", nargs="*", default=["known", "held_out"])
+    parser.add_argument("sets", nargs="*", default=["tuned", "held_out"])
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     torch.set_num_threads(1)

@@ -101,7 +101,8 @@ class Warnings:
                 step = item.get("step", 0)
                 if item.get("stale_gradients"):
                     self._ask("stale-gradients", step)
-                if set(item.get("not_in_optimizer", ())) - set(item.get("no_gradient", ())):
+                loose = set(item.get("not_in_optimizer", ())) - set(item.get("no_gradient", ()))
+                if loose or item.get("unheld"):
                     self._ask("not-in-optimizer", max(step, self.steps.first + 9))
                 if item["kind"] == "crossing":
                     self._ask("broadcast-loss", step, again=True)

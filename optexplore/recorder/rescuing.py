@@ -60,7 +60,7 @@ class ScriptRescue:
         self.hooks, self.steps, self.tracer = hooks, hooks.steps, hooks.tracer
         self.steering, self.rescue, self.action = steering, Rescue(), Action()
         self.obstacle = ""  # why it cannot act, once that is known
-        self.skipped, self.rollbacks = set[int](), 0
+        self.skips, self.rollbacks, self.cuts, self._skipped_at = 0, 0, 0, -1
         self._optimizers, self._numbers = weakref.WeakKeyDictionary[Any, int](), itertools.count()
         self._modules = weakref.WeakSet[nn.Module]()
         self._buffers = weakref.WeakKeyDictionary[
@@ -70,7 +70,7 @@ class ScriptRescue:
             Any, tuple[Any, bool]
         ]()  # and if it changed before
         self._loss, self._is_shared, self._has_rivals, self._has_rewards = 0.0, False, False, False
-        self._went_back_at, self._has_saved = -1, False
+        self._went_back_at, self._answered, self._has_saved = -1, 0, False
 
     def before_module(self, module: nn.Module, call: Call | None) -> None:
         if module.training and not self.obstacle and module not in self._buffers:
@@ -90,12 +90,12 @@ class ScriptRescue:
         if self.obstacle:
             return
         follows = not steps.passes  # another optimizer, which has just used the same loss
-        if self._went_back_at == steps.step or (follows and steps.step in self.skipped):
+        if self._went_back_at == steps.step or (follows and steps.step == self._skipped_at):
             self.action = Action(skips=True)
         else:
             self.action = self._judged(update.opt, scaler, follows)
         if self.action.skips:
-            self.skipped.add(steps.step)
+            self.skips, self._skipped_at = self.skips + (steps.step != self._skipped_at), steps.step
             undo.enter_context(rollback.without_update(update.opt, scaler))
         if call is not None and self.action.skips:
             call.about["rescued"] = True
@@ -113,6 +113,7 @@ class ScriptRescue:
             self._noted(rollback.put_back, list(kept), list(kept.values()))
         if action.cut != 1:
             self.steering.scale(action.cut)
+            self.cuts += 1
         self._stamps[opt] = self._stamp_of(opt), self._stamps.get(opt, (None, True))[1]
         if self.rescue.stands_aside and not self._has_saved:
             self._save()
@@ -131,9 +132,9 @@ class ScriptRescue:
             )
 
     def summary(self) -> str:
-        if self.obstacle or not self.skipped:
+        if self.obstacle or not self.skips:
             return "The rescue changed nothing."
-        count, cuts = len(self.skipped), " It cut the rate." if self.rescue.limits else ""
+        count, cuts = self.skips, " It cut the rate." if self.cuts else ""
         back = {0: "", 1: ", and went back once"}.get(
             self.rollbacks, f", and went back {self.rollbacks} times"
         )
@@ -161,6 +162,8 @@ class ScriptRescue:
         if opt not in self._optimizers:
             self._optimizers[opt] = next(self._numbers)
             rescue.start_afresh()
+        if self._answered != (answered := self.steering.answered):  # the user has taken over
+            self._answered, rescue.limits = answered, {}
         if update.updater.updates < 3:
             leading = [call for each in steps.passes[:2] for call in each.leading]
             self._has_rewards |= is_reinforcement(self.tracer.calls, leading)

@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import msgpack
@@ -316,18 +317,28 @@ class TrainedModel:
         is_astray = all(param.grad is None for param in own)  # as another model's optimizer is
         return {
             "not_in_optimizer": loose,
-            "unheld": self._unheld() if is_astray else [],
+            "unheld": self._unheld(is_astray),
             "no_gradient": [name for name, weight in due.items() if weight.grad is None],
             "not_in_model": sorted(list(param.shape) for param in own if id(param) in strangers),
             "frozen": [name for name in weights if name not in trainable],
         }
 
-    def _unheld(self) -> list[str]:
-        """The weights of other modules that have gradients, and that no optimizer holds."""
-        known, held = self.tracer.known, self.tracer.by_hand.held()
-        others = (each for each in known.models() if known.number_of(each) not in self.names)
-        named = (pair for each in others for pair in each.named_parameters(name_for(each, ())))
-        return [name for name, each in named if each.grad is not None and id(each) not in held]
+    def _unheld(self, is_astray: bool) -> list[str]:
+        """Weights with gradients and no optimizer, in the model's plain lists or in other models."""
+        known, held, others = self.tracer.known, self.tracer.by_hand.held(), dict[str, Any]()
+        for name, layer in self.whole().named_modules():
+            nests = (pair for pair in vars(layer).items() if type(pair[1]) in (list, tuple, dict))
+            for key, nest in (pair for pair in nests if pair[1] and pair[0][0] != "_"):
+                pairs = islice(nest.items() if type(nest) is dict else enumerate(nest), 256)
+                others |= {f"{name}.{key}.{place}".lstrip("."): each for place, each in pairs}
+        for each in known.models() if is_astray else ():
+            others[name_for(each, others)] = each
+        modules = ((name, each) for name, each in others.items() if isinstance(each, nn.Module))
+        named = {p: k for name, each in modules for k, p in each.named_parameters(name)}
+        own = set(self.weights().values())
+        return [
+            k for p, k in named.items() if p.grad is not None and id(p) not in held and p not in own
+        ]
 
     def _list(self) -> None:
         refs, structure = self.tracer.known.refs, self.tracer.known.structure

@@ -112,6 +112,9 @@ def _tolerance(task: RecordedTask, trainer: Trainer, first: Difference, target: 
 def _explained(past: RecordingLike, task: RecordedTask, line: Timeline, first: Difference) -> str:
     machine, loop = _other_rounding(task, line.trainer), task.suspects(past, line.history, first)
     reasons = machine + loop if first.size < ROUNDING or line.tolerance else loop + machine
+    events = (event for branch, _ in task.index.lines[0] for event in branch.events)
+    if not task.by_calls and any(event["kind"] == "rescue" for event in events):
+        reasons = ["the script was rescued, and only a replay of its own calls repeats that"]
     return (
         f"This replay is not exact: it first differs at step {first.step:,}, where {first.what} is "
         f"off by {first.size:.1e} of itself. Likely reasons: {'; or '.join(reasons)}."

@@ -126,7 +126,7 @@ class Edit:
         if self.overrides == NO_RESTART:
             return "the optimizer's state kept"
         if self.overrides == UNSTEERED:
-            return "without the script's later steering"
+            return "without the script's later steering or rescue"
         if self.overrides.keys() == {"rescue"}:
             return f"with{'' if self.overrides['rescue'] else 'out'} the rescue"
         if "cooldown" in self.overrides:

@@ -9,7 +9,7 @@ __all__ = ['LEVEL', 'MEMORY', 'EVERY', 'PATIENCE', 'CALM', 'CUT', 'MOST_FAILURES
 # %% ../../nbs/runs/rescue.ipynb #284fef27
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from statistics import median
 from typing import Any, NamedTuple
@@ -75,6 +75,11 @@ class Baseline:
         first, norm = max(self.first, now.loss), max(self.norm, now.norm)
         return Baseline(3, first, (now.loss,), (), self.peak, norm, tolerated)
 
+    def with_a_level(self) -> "Baseline":
+        """After trouble we cannot wait for one, so its highest loss has to do."""
+        level = Level(max(self.losses), 0.0, self.peak, self.peak)
+        return replace(self, levels=self.levels or (level,))
+
     def ceiling(self, now: Reading, share: float = 1 / 6) -> float:
         """The highest level that is no trouble, if it may give up a `share` of the progress."""
         if not self.levels or now.has_moving_target:
@@ -87,8 +92,8 @@ class Baseline:
         return best.loss + max(margin, 1.5 * progress if is_restart else 0, self.tolerated)
 
     def has_risen(self, now: Reading) -> bool:
-        is_steep = _quantile(self.losses[-9:], 0.25) > self.ceiling(now, 1 / 3)
-        return is_steep or _quantile(self.losses[-40:], 0.25) > self.ceiling(now)
+        lately, for_long = (_quantile(self.losses[-count:], 0.25) for count in (9, 40))
+        return lately > self.ceiling(now, 1 / 3) or min(lately, for_long) > self.ceiling(now)
 
     def objection(self, now: Reading) -> str:
         """Why this one step is far outside the others, if it is."""
@@ -99,7 +104,7 @@ class Baseline:
         if not (losses := self.losses):
             return ""
         level, widening = self.level, (1 + 32 / len(losses)) * (100 if now.has_rewards else 1)
-        size = max(abs(self.first), _quantile(map(abs, losses), 0.9))
+        size = max(abs(self.first), _quantile(map(abs, losses[:-8] or losses[:3]), 0.9))
         is_high = abs(now.loss) > 100 * widening * size > 0
         if now.loss > self.ceiling(now, 1 / 4):
             jump = max(b - a for a, b in pairwise(losses))
@@ -155,18 +160,21 @@ class Rescue:
             return Action()
         after = usual.after(now)
         if self.good and after.has_risen(now):
-            rise = f"The loss has risen from {min(after.levels).loss:.3g} to {now.loss:.3g}."
+            last = median(after.losses[-9:])
+            rise = f"The loss has risen from {min(after.levels).loss:.3g} to {last:.3g}."
             self.streaks[name] = step, step
             return self._go_back(step, name, rise)
         self.baselines[name] = after
         if self.good and after.level > after.ceiling(now, 1 / 12):
             self.candidate = None
-        elif self.candidate is None or step >= self.candidate.step + EVERY:
+        elif self.candidate is None or step >= self.candidate.step + min(
+            EVERY, 4 + after.count // 6
+        ):
             self.good, self.candidate = self.candidate or self.good, None  # frees the oldest first
             self.candidate = Checkpoint(step, keep(), dict(self.baselines))
             self.good = self.good or self.candidate
         was_the_weights = self.waiting.pop(name, PATIENCE) <= 2
-        if was_the_weights and self._fail(step) > 1:
+        if was_the_weights and (self._fail(step) > 1 or now.rate > 1.5 * usual.peak > 0):
             return self._cut(step, now, name)
         limit = self.limits.get(name) or math.inf
         return Action(cut=limit / now.rate if now.rate > 1.1 * limit else 1.0)
@@ -211,7 +219,8 @@ class Rescue:
         assert good is not None
         back = f"The weights and the optimizer's state go back to step {good.step:,}"
         self._say(step, f"{why} {back}, and the data goes on.")
-        self.baselines, self.candidate = self.baselines | good.baselines, None
+        self.baselines |= {key: each.with_a_level() for key, each in good.baselines.items()}
+        self.candidate = None
         self.waiting[name] = 0
         if self.failures >= MOST_FAILURES and step < self.failed_at + CALM:
             self._stand_aside(step, f"It has come back {self.failures} times.")
@@ -223,8 +232,9 @@ class Rescue:
         then = min(levels).rate / now.rate if levels and now.rate else 1
         cut = min(max(then / 2, CUT * CUT), CUT)
         self.limits[name] = now.rate * cut
+        why = "came back" if self.failures > 1 else "came with a rising rate"
         rates = f", from {now.rate:.3g} to at most {now.rate * cut:.3g}" if now.rate else ""
-        self._say(step, f"The trouble came back, so the rate is cut{rates}.")
+        self._say(step, f"The trouble {why}, so the rate is cut{rates}.")
         return Action(cut=cut)
 
     def _fail(self, step: int) -> int:

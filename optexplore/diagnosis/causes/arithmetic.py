@@ -254,11 +254,15 @@ def _trace_nan(case: Case) -> FirstNaN | None:
     with closing(case.watch(range(max(case.start, bad - 1), bad + 1), check)) as steps:
         for seen in steps:
             ends = seen.losses() if seen.ends else seen.ops[-1:]
+            spreads = slopes and seen.step not in skipped.steps[skipped.losses > 0]
+            # A NaN that the loss masks out still spoils the gradient of whatever is given it.
+            masked = (op for each in slopes[:1] if spreads for op in each.sources.values())
+            ends += [op for op in masked if made.get(op) == 2]
             if op := next(filter(made.get, ends), None):
                 while op not in spoilt and (earlier := _worse_source(op, made)):
                     op = earlier
                 return FirstNaN(seen.step, spoilt.get(op, "forward"), op, _largest(op))
-            if slopes and seen.step not in skipped.steps[skipped.losses > 0]:
+            if spreads:
                 return FirstNaN(seen.step, "backward", slopes[0], _largest(slopes[0]))
             slopes.clear()
     return None

@@ -285,6 +285,10 @@ def _idle_term(case: Case) -> Fault | None:
 def no_gradient(case: Case) -> Fault | None:
     if fault := _cut_graph(case):
         return fault
+    if not case.can_fork and getattr(case.subject, "start", {}).get("shapes") == []:
+        advice = "Make sure that some weights have requires_grad when the optimizer is made."
+        site = case.script.optimizer_site
+        return Fault("There is no weight to train.", advice, case.start, site, proved=True)
     if not (frozen := _wrongly_frozen(case)):
         return _idle_term(case)
 

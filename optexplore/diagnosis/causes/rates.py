@@ -162,7 +162,7 @@ def schedule_ends_early(case: Case) -> Fault | None:
         return judge_by_loss(case, experiment, least=0.05)
 
     evidence = f"The rate falls from {peak:.2g} to under a twentieth of that "
-    evidence += f"by step {steps[gone]:,} of {steps[-1] + 1:,}."
+    evidence += f"by step {steps[gone]:,}, of the {steps[-1] + 1:,} so far."
     if is_zero:
         evidence += f" From step {steps[spent]:,} it is {'next to ' if rates[-1] else ''}zero."
     advice = "Size the schedule in steps, or step it once an epoch."
