@@ -11,7 +11,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -59,21 +59,18 @@ class ScriptRescue:
     def __init__(self, hooks: CallHooks, steering: ScriptSteering) -> None:
         self.hooks, self.steps, self.tracer = hooks, hooks.steps, hooks.tracer
         self.steering, self.rescue, self.action = steering, Rescue(), Action()
-        self.obstacle = ""  # why it cannot act, once that is known
+        self.is_able: bool | None = None  # once it has seen an optimizer's step
         self.skips, self.rollbacks, self.cuts, self._skipped_at = 0, 0, 0, -1
         self._optimizers, self._numbers = weakref.WeakKeyDictionary[Any, int](), itertools.count()
-        self._modules = weakref.WeakSet[nn.Module]()
-        self._buffers = weakref.WeakKeyDictionary[
-            nn.Module, Any
-        ]()  # as before this update's passes
-        self._stamps = weakref.WeakKeyDictionary[
-            Any, tuple[Any, bool]
-        ]()  # and if it changed before
+        self._modules = weakref.WeakSet[nn.Module]()  # with buffers, since the last checkpoint
+        self._buffers = weakref.WeakKeyDictionary[nn.Module, Any]()  # since the last update
+        self._stamps = weakref.WeakKeyDictionary[Any, tuple[Any, bool]]()  # and if one changed
         self._loss, self._is_shared, self._has_rivals, self._has_rewards = 0.0, False, False, False
-        self._went_back_at, self._answered, self._has_saved = -1, 0, False
+        self._went_back_at, self._kept_at, self._answered = -1, 0, 0
+        self._has_saved, self._has_warned = False, False
 
     def before_module(self, module: nn.Module, call: Call | None) -> None:
-        if module.training and not self.obstacle and module not in self._buffers:
+        if module.training and self.is_able is not False and module not in self._buffers:
             self._buffers[module] = None
             if rollback.buffers_of(module):
                 self._modules.add(module)
@@ -85,9 +82,9 @@ class ScriptRescue:
         """The gradients are there. If the update is to be left out, see to that until `undo`."""
         steps, update = self.steps, self.steps.update
         assert update is not None
-        if not self._optimizers and not self.obstacle:
+        if self.is_able is None:
             self._begin()
-        if self.obstacle:
+        if not self.is_able:
             return
         follows = not steps.passes  # another optimizer, which has just used the same loss
         if self._went_back_at == steps.step or (follows and steps.step == self._skipped_at):
@@ -120,26 +117,21 @@ class ScriptRescue:
         self._say()
         return action.skips
 
-    def stand_aside(self, obstacle: str) -> None:
-        if not self.obstacle:
-            self.obstacle = obstacle
-            self.steps.say("warning", f"The rescue does nothing here, since {obstacle}.")
-
     def between_steps(self) -> None:
-        if self.steps.taken > self.steps.first + 2 and not self._optimizers:
-            self.stand_aside(
-                "it sees no optimizer's step: updates by hand or compiled are not held"
-            )
+        steps = self.steps
+        is_compiled = self.is_able is None and steps.stepped not in ([], [steps.idle])
+        if steps.by_hand.updates or (is_compiled and not steps.in_optimizer):
+            self._warn("cannot hold an update that is made by hand, or inside torch.compile")
 
     def summary(self) -> str:
-        if self.obstacle or not self.skips:
+        if not self.skips:
             return "The rescue changed nothing."
-        count, cuts = self.skips, " It cut the rate." if self.cuts else ""
-        back = {0: "", 1: ", and went back once"}.get(
-            self.rollbacks, f", and went back {self.rollbacks} times"
-        )
-        aside = " In the end it stood aside." if self.rescue.stands_aside else ""
-        return f"The rescue skipped {count:,} step{'s' if count > 1 else ''}{back}.{cuts}{aside}"
+        steps = "1 step" if self.skips == 1 else f"{self.skips:,} steps"
+        times = "once" if self.rollbacks == 1 else f"{self.rollbacks} times"
+        more = {f"went back {times}": self.rollbacks, "cut the rate": self.cuts}
+        more["stood aside"] = self.rescue.stands_aside
+        *first, last = [f"skipped {steps}", *filter(more.get, more)]
+        return f"The rescue {', '.join(first)}{' and ' if first else ''}{last}."
 
     def close(self) -> None:
         for name in list(self.rescue.streaks):
@@ -151,10 +143,16 @@ class ScriptRescue:
     def _begin(self) -> None:
         is_job = distributed.is_available() and distributed.is_initialized()
         self._is_shared = is_job and distributed.get_world_size() > 1 and self.hooks.shares
+        self.is_able = not self.hooks.is_sharded and (not self._is_shared or all_are_rescued())
         if self.hooks.is_sharded:
-            self.stand_aside("the state is spread over processes")
-        elif self._is_shared and not all_are_rescued():
-            self.stand_aside("some of the job's processes have none, and they would drift apart")
+            self._warn("does nothing here, since the state is spread over processes")
+        elif not self.is_able:
+            self._warn("does nothing here, since some of the job's processes have none")
+
+    def _warn(self, text: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self.steps.say("warning", f"The rescue {text}.")
 
     def _judged(self, opt: Any, scaler: Any, follows: bool) -> Action:
         steps, update, rescue = self.steps, self.steps.update, self.rescue
@@ -182,9 +180,8 @@ class ScriptRescue:
             return Action()  # the scaler is finding its scale, and leaves this update out itself
         rate = float(update.numbers.get(f"lr{update.updater.suffix}", 0))
         is_clipped = any(steps.clipped.get(kind) for kind in ("norm", "value"))
-        now = Reading(
-            loss, norm, rate, is_clipped, self._has_rivals or has_rewards > 0, has_rewards > 0
-        )
+        is_moving = self._has_rivals or has_rewards > 0
+        now = Reading(loss, norm, rate, is_clipped, is_moving, has_rewards > 0)
         lines = () if self._is_shared else sorted({each.line for each in steps.passes})
         name = f"{self._optimizers[opt]} {lines}"
         if is_changed:
@@ -215,16 +212,13 @@ class ScriptRescue:
 
     def _checkpoint(self) -> tuple[list[Any], list[Any]]:
         """With the trained weights go any that follow them, such as an average."""
-        known, optimizers = self.tracer.known, list(self._optimizers)
+        known, optimizers = self.tracer.known, [each.opt() for each in self.steering.in_use()]
         tensors = [p for opt in optimizers for p in norms.params_of(opt) if p.requires_grad]
-        stored = (each for each in known.objects() if isinstance(each, nn.Parameter))
-        tensors += [each for each in stored if known.refs[id(each)].memory.written]
-        modules = dict.fromkeys([*known.models(), *self._modules])
-        holders = [
-            *dict.fromkeys(t for t in tensors if not nn.parameter.is_lazy(t)),
-            *modules,
-            *optimizers,
-        ]
+        stored = filter(torch.is_tensor, known.objects())
+        tensors += [t for t in stored if known.refs[id(t)].memory.written > self._kept_at]
+        ready = dict.fromkeys(each for each in tensors if not nn.parameter.is_lazy(each))
+        holders, self._kept_at = [*ready, *self._modules, *optimizers], self.tracer.next
+        self._modules.clear()
         return holders, self._noted(rollback.keep, holders)
 
     def _noted(self, function: Callable[..., Any], *args: Any, opaque: bool = True) -> Any:
@@ -236,18 +230,18 @@ class ScriptRescue:
         return result
 
     def _save(self) -> None:
-        from safetensors.torch import save_file
+        from safetensors.torch import save
 
-        steps, self._has_saved = self.steps, True
-        model, writer = steps.model.whole(), steps.out.writer
+        self._has_saved, writer = True, self.steps.out.writer
         if self.rescue.good and self.tracer.copies.keeps and writer.rank.name == "rank-0":
-            named = model.state_dict().items()
-            tensors = {
-                k: t.to("cpu", copy=True).contiguous() for k, t in named if torch.is_tensor(t)
-            }
-            save_file(tensors, path := writer.folder / LAST_GOOD)
-            step, text = self.rescue.said.pop()
-            self.rescue.said.append((step, f"{text} Its weights are in {path}."))
+            named = (
+                p for p in self.steps.model.whole().state_dict().items() if torch.is_tensor(p[1])
+            )
+            content = save({name: each.to("cpu", copy=True).contiguous() for name, each in named})
+            with suppress(OSError):
+                (path := writer.folder / LAST_GOOD).write_bytes(content)
+                step, text = self.rescue.said.pop()
+                self.rescue.said.append((step, f"{text} Its weights are in {path}."))
 
     def _say(self) -> None:
         while self.rescue.said:

@@ -324,7 +324,7 @@ class TrainedModel:
         }
 
     def _unheld(self, is_astray: bool) -> list[str]:
-        """Weights with gradients and no optimizer, in the model's plain lists or in other models."""
+        """Weights with gradients and no optimizer, in the model's lists or in other models."""
         known, held, others = self.tracer.known, self.tracer.by_hand.held(), dict[str, Any]()
         for name, layer in self.whole().named_modules():
             nests = (pair for pair in vars(layer).items() if type(pair[1]) in (list, tuple, dict))
