@@ -32,6 +32,7 @@ from optexplore.plots.style import (
     to_figure,
 )
 from ..plots.training import Values, calm, curve, stacked, thin, trouble_traces, window_for
+from ..recorder import source_lines
 from ..runs.inspection import draw_examples
 from ..runs.run import Run
 
@@ -61,11 +62,7 @@ class Finding:
 
     @property
     def place(self) -> str:
-        if not self.file:
-            return ""
-        if Path(self.file).parent.name.startswith("ipykernel_"):  # its name is only a hash
-            return f"a notebook cell, line {self.line}"
-        return f"{Path(self.file).name}:{self.line}"
+        return source_lines.place(self.file, self.line or 0) if self.file else ""
 
     @property
     def fix(self) -> Run | None:

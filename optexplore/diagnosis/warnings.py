@@ -23,6 +23,7 @@ from ..plots.style import rough
 from ..progress import Cancelled, listening
 from ..recorder.background import Item, StepNumbers
 from ..recorder.hooks import CallHooks
+from ..recorder.source_lines import place
 
 if TYPE_CHECKING:
     from optexplore.diagnosis.case import Case, Fault
@@ -74,7 +75,7 @@ def examine(folder: Path, asked: dict[str, int]) -> list[dict[str, Any]]:
     for name, fault in found.items():
         file, line = site = fault.site or case.script.optimizer_site or ("", 0)
         code = case.lines_around(site).get(line)
-        where = f" at {Path(file).name}:{line}{f' ({code})' if code else ''}" if file else ""
+        where = f" at {place(file, line)}{f' ({code})' if code else ''}" if file else ""
         text = f"{name}{where}: {fault.evidence} {fault.advice}"
         events.append({"text": text, "cause": name, "file": file, "line": line})
         events[-1]["step"] = fault.step or 0

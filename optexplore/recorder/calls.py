@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+
+from . import source_lines
 
 # %% ../../nbs/recorder/calls.ipynb #2c3f3939
 BY_HAND = ("descend", "decay", "assign")
@@ -51,7 +52,7 @@ class Call:
 
     @property
     def place(self) -> str:
-        return f"{Path(self.file).name}:{self.line}"
+        return source_lines.place(self.file, self.line)
 
     @property
     def name(self) -> str:

@@ -228,8 +228,8 @@ class CallTracer:
                 call.reads += [n for (layer, _), n in self._bound.items() if layer in layers]
         call.args = [self.encode(value, call) for value in args]
         call.kwargs = {name: self.encode(value, call) for name, value in kwargs.items()}
-        needs_gradients = self._unsaved is not None and role not in ("", "zero", "scale")
-        if needs_gradients or (self._unsaved is not None and args[1:2] == ["grad"]):
+        needs_gradients = role not in ("", "zero", "scale") or call.args[1:2] == ["grad"]
+        if needs_gradients and self._unsaved is not None:
             self._save_gradients(self.known.lasting.values(), self._unsaved)
             self._unsaved = None
         if function == "torch.autograd.grad" and not kwargs.get("create_graph"):

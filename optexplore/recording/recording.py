@@ -34,6 +34,7 @@ from ..runs import spikes
 from ..runs.edits import RESTART, Edit, marks_of
 from ..runs.history import History
 from ..runs.norms import LAYER_COLUMNS
+from ..runs.rescue import latest_of
 from ..runs.run import Run
 from ..runs.trainer import Precision
 from ..store import folder as layout
@@ -151,12 +152,11 @@ class Recording:
         """Its warnings, or else the `facts` that may be mistakes, and the rescue's latest news."""
         warned = {event["cause"]: event["text"] for event in self.raw_events if "cause" in event}
         facts = {} if warned else self.facts
-        rescues = [event["text"] for event in self.raw_events if event["kind"] == "rescue"]
-        earlier = " The recording's events have its earlier actions." if rescues[2:] else ""
+        rescues = [(e["step"], e["text"]) for e in self.raw_events if e["kind"] == "rescue"]
         return [
             *warned.values(),
             *(_REMARKS[k].format(listed(v)) for k, v in facts.items() if k in _REMARKS),
-            *([f"Rescue: {' '.join(rescues[-2:])}{earlier}"] if rescues else []),
+            *latest_of(rescues),
         ]
 
     @property

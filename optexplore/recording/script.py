@@ -10,7 +10,6 @@ import math
 from bisect import bisect_right
 from collections.abc import Mapping
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from torch import nn
 from ..aliases import Curves
 from ..optim.base import OptimizerConfig
 from ..recorder.calls import Call, Piece
+from ..recorder.source_lines import place
 from ..recorder.steering import steered_rate
 from .batches import PlainSteps
 from .index import Checkpoint, StepIndex, spans_of
@@ -26,18 +26,18 @@ from ..store.folder import Event
 
 # %% ../../nbs/recording/script.ipynb #89e77658
 def place_of(event: Mapping[str, Any]) -> str:
-    return f"{Path(event['file']).name}:{event['line']}"
+    return place(event["file"], event["line"])
 
 
 def frozen_sentence(event: Mapping[str, Any]) -> str:
     """What a fork cannot follow."""
-    place = place_of(event)
+    here = place_of(event)
     if "reason" in event:
-        return f"The training uses a value from {place} that is frozen, since {event['reason']}."
+        return f"The training uses a value from {here} that is frozen, since {event['reason']}."
     file, line = event.get("where") or ("", 0)
-    there = f" at {Path(file).name}:{line}" if file else ""
+    there = f" at {place(file, line)}" if file else ""
     return (
-        f"The script reads a value into Python at {place}, which can come back as "
+        f"The script reads a value into Python at {here}, which can come back as "
         f"{event['becomes']}{there}. That is frozen as it was recorded."
     )
 

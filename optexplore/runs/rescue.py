@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LEVEL', 'MEMORY', 'EVERY', 'PATIENCE', 'CALM', 'CUT', 'MOST_FAILURES', 'Reading', 'Level', 'Baseline', 'Checkpoint',
-           'Action', 'Rescue']
+           'Action', 'Rescue', 'latest_of']
 
 # %% ../../nbs/runs/rescue.ipynb #284fef27
 import math
@@ -30,6 +30,7 @@ class Reading(NamedTuple):
     is_clipped: bool = False
     has_moving_target: bool = False  # as in a GAN or in reinforcement, whose loss need not fall
     has_rewards: bool = False
+    variance: float = 0.0  # the largest of BatchNorm's running ones
 
 # %% ../../nbs/runs/rescue.ipynb #3d06e29f
 class Level(NamedTuple):
@@ -54,6 +55,7 @@ class Baseline:
     levels: tuple[Level, ...] = ()
     peak: float = 0.0
     norm: float = 0.0  # the largest
+    variance: float = 0.0  # likewise
     tolerated: float = 0.0  # a jump that turned out to be the data's
 
     @property
@@ -66,14 +68,14 @@ class Baseline:
         if len(losses) >= LEVEL:
             noise = _quantile((abs(a - b) for a, b in pairwise(losses[-2 * LEVEL :])), 0.75)
             levels = (*levels[-MEMORY:], Level(median(losses[-LEVEL:]), noise, now.rate, peak))
-        norm = max(self.norm, now.norm)
-        return Baseline(self.count + 1, first, losses, levels, peak, norm, self.tolerated)
+        largest = max(self.norm, now.norm), max(self.variance, now.variance)
+        return Baseline(self.count + 1, first, losses, levels, peak, *largest, self.tolerated)
 
     def accepting(self, now: Reading) -> "Baseline":
         """One for which such a step is usual from here on."""
         tolerated = max(self.tolerated, 1.5 * abs(now.loss - self.level))
         first, norm = max(self.first, now.loss), max(self.norm, now.norm)
-        return Baseline(3, first, (now.loss,), (), self.peak, norm, tolerated)
+        return Baseline(3, first, (now.loss,), (), self.peak, norm, now.variance, tolerated)
 
     def with_a_level(self) -> "Baseline":
         """After trouble we cannot wait for one, so its highest loss has to do."""
@@ -115,6 +117,10 @@ class Baseline:
         leeway = 200 if now.is_clipped or now.has_moving_target else 20
         if now.norm > leeway * widening * self.norm > 0:
             return f"its gradient's norm is {now.norm:.3g}, and had never passed {self.norm:.3g}"
+        if now.variance > 20 * widening * self.variance > 0:
+            return (
+                f"a running variance jumps from at most {self.variance:.3g} to {now.variance:.3g}"
+            )
         return ""
 
 # %% ../../nbs/runs/rescue.ipynb #21ea7fc7
@@ -158,7 +164,7 @@ class Rescue:
         self.end_streak(name)
         if self.stands_aside:
             return Action()
-        after = usual.after(now)
+        after, gone_back_to = usual.after(now), self.good.step if self.good else step
         if self.good and after.has_risen(now):
             last = median(after.losses[-9:])
             rise = f"The loss has risen from {min(after.levels).loss:.3g} to {last:.3g}."
@@ -174,8 +180,14 @@ class Rescue:
             self.candidate = Checkpoint(step, keep(), dict(self.baselines))
             self.good = self.good or self.candidate
         was_the_weights = self.waiting.pop(name, PATIENCE) <= 2
-        if was_the_weights and (self._fail(step) > 1 or now.rate > 1.5 * usual.peak > 0):
-            return self._cut(step, now, name)
+        if was_the_weights:
+            signs = {
+                "came back": self._fail(step) > 1,
+                "came with a rising rate": now.rate > 1.5 * usual.peak > 0,
+                "built up slowly": step - gone_back_to > 4 * EVERY,
+            }
+            if why := next(filter(signs.get, signs), ""):
+                return self._cut(step, now, usual, name, why)
         limit = self.limits.get(name) or math.inf
         return Action(cut=limit / now.rate if now.rate > 1.1 * limit else 1.0)
 
@@ -200,7 +212,7 @@ class Rescue:
             self.end_streak(name)
             self.waiting.pop(name, None)
             if is_finite:
-                lasts = "The change lasts even with sound weights, so it is in the data."
+                lasts = "The change lasts even after going back, so it is taken to be meant."
                 self._say(step, f"{lasts} Training goes on, with a loss of {now.loss:.3g}.")
                 self.baselines[name] = self.baselines[name].accepting(now)
                 self.start_afresh()
@@ -226,16 +238,14 @@ class Rescue:
             self._stand_aside(step, f"It has come back {self.failures} times.")
         return Action(skips=True, back_to=good)
 
-    def _cut(self, step: int, now: Reading, name: str) -> Action:
+    def _cut(self, step: int, now: Reading, usual: Baseline, name: str, why: str) -> Action:
         """If the rate has climbed since the loss was at its best, it goes well below that one."""
-        levels = self.baselines[name].levels
-        then = min(levels).rate / now.rate if levels and now.rate else 1
+        then = min(usual.levels).rate / now.rate if usual.levels and now.rate else 1
         cut = min(max(then / 2, CUT * CUT), CUT)
         self.limits[name] = now.rate * cut
-        why = "came back" if self.failures > 1 else "came with a rising rate"
-        rates = f", from {now.rate:.3g} to at most {now.rate * cut:.3g}" if now.rate else ""
-        self._say(step, f"The trouble {why}, so the rate is cut{rates}.")
-        return Action(cut=cut)
+        rates = f", from {now.rate:.3g} to {now.rate * cut:.3g}" if now.rate else ""
+        self._say(step, f"The trouble {why}, so this step is skipped and the rate is cut{rates}.")
+        return Action(skips=True, cut=cut)  # or one more update would have the old rate
 
     def _fail(self, step: int) -> int:
         self.failures = self.failures + 1 if step < self.failed_at + CALM else 1
@@ -249,3 +259,10 @@ class Rescue:
 
     def _say(self, step: int, text: str) -> None:
         self.said.append((step, text))
+
+
+def latest_of(said: list[tuple[int, str]]) -> list[str]:
+    """A rescue's last few messages, for a dashboard."""
+    count = f"The rescue has made {len(said):,} reports. These are the latest."
+    latest = [f"Rescue at step {step:,}: {text}" for step, text in said[-2:]]
+    return [count, *latest] if said[2:] else latest

@@ -206,7 +206,7 @@ def test_a_lasting_change_in_the_data_is_learnt(tmp_path, monkeypatch):
         with_average(lambda step, y: y + 6 if step >= 60 else y, 260)
     past = ox.load_recording(tmp_path)
     assert past.history.skipped.sum() == 60 and past.history.loss.tail(10).mean() < 0.5
-    assert set(past.history.lr) == {0.02} and "in the data" in said(past).text.iloc[-1]
+    assert set(past.history.lr) == {0.02} and "taken to be meant" in said(past).text.iloc[-1]
 
 
 def test_it_stands_aside_and_keeps_the_last_good_state(tmp_path, monkeypatch):

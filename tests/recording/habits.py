@@ -329,6 +329,15 @@ def torchs_averaged_model(k):
 
 
 @habit
+def indexes_with_numpy(k):
+    def picked(model, batch):
+        rows = np.random.permutation(16)[:8]
+        return F.cross_entropy(model(batch[0])[rows], batch[1][rows])
+
+    return simply(model := mlp(), torch.optim.SGD(model.parameters(), 0.1 * k), picked)
+
+
+@habit
 def mixup(k):
     def mixed(model, batch):
         share, order = np.random.beta(1, 1), torch.randperm(16)

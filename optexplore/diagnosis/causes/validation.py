@@ -45,7 +45,10 @@ def left_in_eval_mode(case: Case) -> Fault | None:
             between = range(before + 1, idle[0] + 1)
             first = next(step for step in between if prefix in source.record(step).resting)
             evidence = f"From step {first:,} the model is trained in eval mode. That turns off "
-            evidence += f"the dropout or the batch statistics of {listed(layers)}."
+            evidence += (
+                f"the dropout or the batch statistics of the layer{'s' if layers[1:] else ''} "
+            )
+            evidence += f"{listed(layers)}."
             advice = "Call model.train() after each validation."
             site = case.script.place("eval", first)
             return Fault(evidence, advice, first, site, where=layers, proved=True)
