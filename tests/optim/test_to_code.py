@@ -286,7 +286,7 @@ class Normalised(ox.OptimizerConfig):
     rule = rule_with(3)
 
 @ox.register_schedule
-def drop_late(step, total_steps, last=0.1, base=0.5): return last ** (step > base * total_steps)
+def drop_late(step, total_steps, height=0.1, base=0.5): return height ** (step > base * total_steps)
 
 config = Normalised(lr=0.1, schedule=ox.schedule("drop_late", warmup=2, floor=0.01))
 """

@@ -185,7 +185,8 @@ class Shape(Schedule):
             warmup = round(warmup * clock.run_length(self, self.total_steps))
         size = clock.epoch_length(self) if self.unit == "epoch" else 1
         # The height is asked for during warm-up too, so that a missing length shows at step 0.
-        height = self.height(Position(max(step, warmup) // size, warmup // size, self, clock, size))
+        at = Position(max(step, warmup) // size, warmup // size, self, clock, size)
+        height = type(self).height(self, at)  # a user's function may have an option of that name
         if step < warmup:
             return base * ((step + 1) / warmup)
         return base if height == 1 else self.floor + (base - self.floor) * height

@@ -8,6 +8,7 @@ __all__ = ['LENGTHS', 'Moment', 'Borrowed', 'borrow', 'Custom', 'shape_from']
 # %% ../../../nbs/optim/schedules/formulas.ipynb #1ff49b1b
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -98,9 +99,11 @@ def shape_from(name: str, formula: Callable[..., float]) -> type[Custom]:
     fields = fields_of(parameters[1:])
     wants_length = fields.pop("total_steps", None) is not None
     for option in fields:
-        if option == "name" or option in Shape.model_fields:
+        if option in Shape.model_fields or (hasattr(Custom, option) and option != "height"):
             message = f"Every schedule has {option!r} already. Rename that argument."
             raise OptexploreError(message, option)
     variables = {"formula": formula, "arguments": tuple(fields), "wants_length": wants_length}
     recipe = (shape_from, name, formula)
-    return generate(name, Custom, fields, recipe, formula.__doc__, name=name, **variables)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", 'Field name "height"')
+        return generate(name, Custom, fields, recipe, formula.__doc__, name=name, **variables)
