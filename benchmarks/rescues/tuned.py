@@ -1,4 +1,4 @@
-"""Held-out trainings, model-written without sight of the rescue's rules, after those were fixed.
+"""Model-written trainings on which the rescue's rules were tuned.
 
 RUINED: `f(ruined)` gives the loss on clean held-out data before and after training, and
 `f(False)` is the twin without the fault. HEALTHY: `f()` gives the trained module or modules of

@@ -69,7 +69,7 @@ def test_a_script_runs_as_it_would_and_replays_without_its_files(tmp_path, endin
     theirs = ended(python(tmp_path, *words))
     secret = {**os.environ, "A_TOKEN": "never-stored"}
     out, errors, code = ended(python(tmp_path, "-m", "optexplore", "record", *words, env=secret))
-    ours = [line for line in errors.splitlines() if line.startswith("Record")]
+    ours = [line for line in errors.splitlines() if line.startswith(("Record", "To see"))]
     assert (out, [line for line in errors.splitlines() if line not in ours], code) == (
         theirs[0],
         theirs[1].splitlines(),
