@@ -1,6 +1,11 @@
-"""Whether anything grows between step 10,000 and step 100,000, besides the history itself."""
+"""Whether anything grows between step 10,000 and step 100,000, besides the history itself.
+
+It also times forks near the end of a run that has been saved and loaded.
+"""
 
 import pickle
+import tempfile
+from pathlib import Path
 
 import psutil
 from timing import header, in_turns, ratio, report
@@ -38,3 +43,13 @@ report("bytes per frame, late over early", sizes[1] / sizes[0], at_most=1.1)
 rivals = {"early": lambda: early.run.advance(200), "late": lambda: late.run.advance(200)}
 times = in_turns(rivals, rounds=15)
 report("time per step, late over early", ratio(times["late"], times["early"]), at_most=1.1)
+
+with tempfile.TemporaryDirectory() as folder:
+    run = ox.Run("digits-mlp", "adamw", 20_000, device="cpu").advance(progress=False)
+    run.save(file := Path(folder, "run.oxrun"))
+    loaded, size = ox.Run.load(file, device="cpu"), file.stat().st_size
+print(f"a saved run of 20,000 steps takes {size / 1e6:.1f} MB")
+rivals = {back: lambda back=back: loaded.fork(at=20_000 - back) for back in range(1, 600, 40)}
+times = in_turns(rivals | {"steps": lambda: early.run.advance(200)}, rounds=3)
+slowest = max(ratio(times[back], times["steps"]) for back in rivals)
+report("slowest fork in its last 600 steps, over 200 steps", slowest, at_most=1)

@@ -12,7 +12,7 @@ import shutil
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..aliases import Column, Device
@@ -34,7 +34,7 @@ from optexplore.runs.saving import (
 )
 from ..runs.timeline import Timeline
 from ..store import folder as layout
-from ..store.runs import Log, SavedRun, log_file, valid_fingerprint
+from ..store.runs import EARLIER, Log, SavedRun, Snapshot, log_file, valid_fingerprint
 from .branches import RunBranch
 
 KEPT = 5  # of a task's latest folders, and as many of its longest
@@ -78,6 +78,7 @@ class Autosave:
         self.folder = folder if folder and self.owns(folder) else self.task_folder / stamp
         self._noted: dict[int, object] = {}
         self._saved: dict[int, object] = {}
+        self._earlier: dict[int, Sequence[Snapshot]] = {}  # the snapshots that are on disk
 
     def owns(self, folder: Path) -> bool:
         return folder.parent == self.task_folder and folder.name.endswith(f"-{self._mark}")
@@ -110,10 +111,12 @@ class Autosave:
                 if index not in self._saved:
                     _write(path, contents.start_files())
                 _write(path, contents.progress_files(log, self._columns(index, run)))
-                for file in path.glob(f"{'[0-9]' * 9}.safetensors"):
-                    if int(file.stem) != run.step:
+                _write(path, contents.earlier_files(log, have=self._earlier.get(index, ())))
+                wanted = {f"{each.step:09}{EARLIER}" for each in contents.earlier}
+                for file in [*path.glob(f"{'[0-9]' * 9}.safetensors"), *path.glob(f"*{EARLIER}")]:
+                    if file.name not in (*wanted, f"{run.step:09}.safetensors"):
                         file.unlink()
-                self._saved[index] = _progress(run)
+                self._saved[index], self._earlier[index] = _progress(run), contents.earlier
 
     def _path(self, index: int) -> Path:
         return self.folder / layout.branch_folder(index + 1)

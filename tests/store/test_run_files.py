@@ -14,6 +14,9 @@ from helpers import BUILT_IN, DATA, refuses, weights
 from tasks import Awkward, X, Y, awkward_run, awkward_task
 
 import optexplore as ox
+from optexplore.runs.trainer import Trainer
+from optexplore.worker.autosave import Autosave
+from optexplore.worker.branches import RunBranch
 
 
 @pytest.mark.parametrize("name", [*BUILT_IN, torch.optim.LBFGS, pytorch_optimizer.MADGRAD])
@@ -25,6 +28,23 @@ def test_a_loaded_run_continues_and_rewinds_bit_for_bit(name, tmp_path):
     for twin in (loaded.fork(at=2).advance(), loaded.advance()):
         assert torch.equal(weights(twin.model), weights(run.model))
         assert twin.history.equals(run.history) and twin.layers.equals(run.layers)
+
+
+@pytest.mark.parametrize("autosaved", [False, True])
+def test_a_fork_near_a_loaded_runs_end_replays_few_steps(autosaved, tmp_path, monkeypatch):
+    run = ox.Run("spirals", "adam", 500, device="cpu")
+    branches, autosave = [RunBranch(run)], Autosave(run.task, tmp_path)
+    for rate in (0.03, 0.02, 0.01, 0.005, 0.002):
+        run.set(lr=rate).advance(100).timeline.snapshot()
+        autosave.note(branches, 0)
+        autosave.save([run])
+    run.save(tmp_path / "run")
+    loaded = ox.Run.load(autosave.folder if autosaved else tmp_path / "run", device="cpu")
+    truth, taken, step = run.fork(at=340).advance(), [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda self, at: taken.append(at) or step(self, at))
+    fork = loaded.fork(at=340)
+    assert len(taken) <= 150 and len(list(autosave.folder.rglob("*-2.safetensors"))) < 6
+    assert torch.equal(weights(fork.advance().model), weights(truth.model))
 
 
 def test_a_saved_run_is_readable_without_us_and_its_script_runs(tmp_path):
