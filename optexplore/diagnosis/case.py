@@ -170,10 +170,18 @@ class Validation:
     weights: Values = field(default_factory=dict)  # as they were, if a script swapped them back
 
     @classmethod
-    def of_run(cls, run: Run, most: int) -> "Validation | None":
-        if run.task.valid is None:
+    def of_run(cls, forks: Forks, most: int, alike: nn.Module) -> "Validation | None":
+        """To save memory, it shares whichever weights it has in common with a model `alike`."""
+        if forks.run.task.valid is None:
             return None
-        seen = watch_validation(run, most)
+        seen = watch_validation(forks.fresh(forks.run.step), most)
+        for ours, theirs in zip(seen.model.parameters(), alike.parameters(), strict=False):
+            if (
+                ours.stride() == theirs.stride()
+                and ours.dtype == theirs.dtype
+                and ours.equal(theirs)
+            ):
+                ours.data = theirs.data
         return cls(seen, [op for op in seen.ops if op.is_loss])
 
     @classmethod
@@ -198,7 +206,7 @@ class Validation:
             own = [op for op in seen.ops if op in leading and op.results]
             return [op for op in own if op.is_loss][-1:] or own[-1:]
 
-        (seen,) = watch(forks.at(step), range(step, step + 1), lambda _: wanted, keep_weights)
+        (seen,) = watch(forks.fresh(step), range(step, step + 1), lambda _: wanted, keep_weights)
         ends = [op for number in numbers for op in end_of(number)] if has_score else []
         labels = [sum(not op.learns(t) for t in op.inputs) for op in ends if op.name == "eq"]
         return cls(seen, ends if all(count == 1 for count in labels) else [], weights)
@@ -249,10 +257,15 @@ class Validation:
 
 # %% ../../nbs/diagnosis/case.ipynb #223aa804
 class Case:
-    """A training under diagnosis. `seconds` is the time for the whole of that."""
+    """A training under diagnosis. `seconds` is the time for the whole of that.
 
-    def __init__(self, subject: Run | Recording, seconds: float | None = None) -> None:
-        self.subject, self.seconds = subject, seconds
+    A run `is_ours` if the diagnosis made it, so that nobody else holds its model.
+    """
+
+    def __init__(
+        self, subject: Run | Recording, seconds: float | None = None, is_ours: bool = False
+    ) -> None:
+        self.subject, self.seconds, self.is_ours = subject, seconds, is_ours
         self.run = subject if isinstance(subject, Run) else None
         if isinstance(subject, Run):
             self.columns, curve = subject.timeline.history.arrays(), curve_of(subject)
@@ -273,12 +286,21 @@ class Case:
     def forks(self) -> Forks:
         """Its experiments, if it `can_fork`."""
         assert self.run is not None
-        return Forks(self.run, self.seconds)
+        return Forks(self.run, self.seconds, self.is_ours)
+
+    def make_room(self, but: Run) -> None:
+        """Free what can be had again, before one of its forks is diagnosed."""
+        if self.forks.is_large:
+            for name in ("watched", "ops", "validation"):
+                vars(self).pop(name, None)
+            self.forks.forget()
+            self.forks.make_room(but)
 
     @property
     def optimizer_name(self) -> str:
         if isinstance(self.subject, Run):
-            return self.subject.config.name
+            line = self.subject.timeline
+            return line.config_after(line.applied).name
         return str(self.subject.start.get("optimizer", {}).get("name", "")).lower()
 
     @property
@@ -368,7 +390,7 @@ class Case:
                 return None  # the way to the loss may be broken, so watch everything
             return {call.number for call in self.script.taught(step)}
 
-        return watch(self.forks.at(min(steps.start, self.end)), steps, taught, on_op)
+        return watch(self.forks.fresh(min(steps.start, self.end)), steps, taught, on_op)
 
     @cached_property
     def watched(self) -> WatchedSteps:
@@ -434,7 +456,7 @@ class Case:
             return None
         most = 2 if self.forks.is_slow else 8
         if not self.script.calls(self.end - 1):
-            return Validation.of_run(self.forks.run, most)
+            return Validation.of_run(self.forks, most, self.seen.model)
         logged = self.series("valid_loss").between(self.start, self.end).steps[-1:].tolist()
         recent = range(max(self.start, self.end - 300), self.end)[::-1]
         return Validation.of_script(self.script, self.forks, logged or recent, most)
@@ -556,7 +578,7 @@ class Case:
         if forks.is_slow and run.exact and any(trouble.peak in span for span in run.checked):
             return ""
         at, stop = self.before(trouble, 10), min(trouble.peak, trouble.onset + 50) + 3
-        again = Experiment("no change", forks.at(at).fork(), at)
+        again = Experiment("no change", forks.fresh(at), at)
         forks.train(again, stop, must=stop)
         if not again.run.exact:
             stop = forks.train(again, trouble.peak + 3)

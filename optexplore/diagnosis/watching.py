@@ -390,11 +390,11 @@ def watch(
     wanted: Callable[[int], Container[int] | None] = lambda step: None,
     on_op: Callable[[Op], object] | None = None,
 ) -> Generator[Watched, None, None]:
-    """Take some steps of a fork of `run`, which stands at or before them, and yield each.
+    """Take some steps of a fork, which stands at or before them and is used up, and yield each.
 
     With `on_op`, a step that raises is yielded as far as it got, as some losses raise on a NaN.
     """
-    line = run.fork().timeline
+    line = run.timeline
     trainer = line.settled()
     train(trainer, range(line.step, steps.start), more_to_come=True)
     watcher = Watcher(trainer, on_op)
@@ -418,11 +418,14 @@ def watch(
             yield watcher.now
     finally:
         trainer.source.rest()
+        for weight in trainer.model.parameters():  # it matters only which had a gradient
+            if weight.is_leaf and weight.grad is not None and not weight.grad.is_sparse:
+                weight.grad = weight.grad.new_zeros(()).expand_as(weight)
 
 
 def watch_validation(run: Run, most: int) -> Watched:
-    """The first few batches of an ordinary run's validation."""
-    trainer = run.fork().timeline.settled()
+    """The first few batches of an ordinary fork's validation."""
+    trainer = run.timeline.settled()
     assert trainer.valid_feed is not None
     batches = list(islice(trainer.valid_feed.everything(), most))
     with trainer.isolated(), trainer.looking(), Watcher(trainer).during(run.step) as seen:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..aliases import Numbers
-from ..progress import bar, tick
+from ..progress import counting, tick
 from .index import Checkpoint
 from ..runs.history import History
 from ..runs.loop import Observer
@@ -56,29 +56,33 @@ class Verifier:
         seconds: float = math.inf,
         wanted: Container[int] = (),
     ) -> "Verifier":
-        """Bring a timeline to `target`, with a snapshot at any step that is `wanted`."""
+        """Bring a timeline to `target`, with a snapshot at any `wanted` step that takes long."""
         checkpoints = [each for each in starts if each.steps.start <= target]
-        deadline, found = time.monotonic() + seconds, list[tuple[str, float]]()
+        kept_at, found = time.monotonic(), list[tuple[str, float]]()
+        deadline = kept_at + seconds
 
         def is_over() -> bool:
             is_done = self.difference is not None or time.monotonic() > deadline
             return is_done and checkpoint is not checkpoints[-1]
 
         def after(step: int, numbers: Numbers) -> bool:
+            nonlocal kept_at
             self._note(step, numbers, found)
             found.clear()
-            if step + 1 in wanted and not self.difference:
+            if step + 1 in wanted and not self.difference and time.monotonic() > kept_at + 3:
                 timeline.snapshot(pinned=True)
-            shown.update()
+                kept_at = time.monotonic()
             tick()
             return is_over()
 
-        timeline.history, timeline.seconds_to_snapshot = History(), 0.2
-        timeline.trainer.differences = found
-        with bar("Replaying", None, "steps") as shown:
+        timeline.history, timeline.trainer.differences = History(), found
+        with counting("Replaying", "steps"):
             for checkpoint in checkpoints:
                 timeline.jump_to(starts[checkpoint])
+                kept_at = time.monotonic()
                 if not is_over():
+                    size = timeline.settled().least_size()
+                    timeline.seconds_to_snapshot = max(0.2, size / 1e7)  # 100 times its cost
                     timeline.advance(min(checkpoint.steps.stop, target), verifier=Observer(after))
         timeline.trainer.differences = None
         return self

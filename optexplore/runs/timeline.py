@@ -29,7 +29,7 @@ from . import sameness
 from .checks import warn_if_unrepeatable
 from .edits import RESTART, Edit, Overrides
 from .history import History, read
-from .loop import BLOCK, Observer, details, has_exploded, train
+from .loop import BLOCK, Observer, details, has_exploded, ticking, train
 from .model_state import Frozen, thinned
 from .trainer import Setup, Trainer, new_trainer
 from ..store.runs import Snapshot
@@ -52,7 +52,8 @@ class Timeline:
     """A trainer, with what is needed to move it to any step up to the present."""
 
     def __init__(self, trainer: Trainer, config: OptimizerConfig, first: Snapshot) -> None:
-        self.trainer, self.config = trainer, config
+        self._trainer, self.config = trainer, config
+        self.template: Trainer | None = None  # whose twin can take its trainer's place
         self.snapshots = [first]
         if first.tensors and trainer.frozen.initial is not first.tensors:
             trainer.frozen = Frozen(first.tensors)
@@ -72,6 +73,18 @@ class Timeline:
         self.slack = 0.0  # for losses that a script logged, and so rounded
         self.seconds_to_snapshot = 0.0
         self.seconds = array("d")  # what each step took, from step 0, as far as they were timed
+
+    @property
+    def trainer(self) -> Trainer:
+        """After `release` this makes another, and replays to the present."""
+        if self._trainer is self.template:
+            self._trainer, self.stale = self._trainer.twin(), True
+            self._replay(ticking())
+        return self._trainer
+
+    def release(self) -> None:
+        """Free the weights and the optimizer until they are next wanted, if there is a template."""
+        self._trainer = self.template or self._trainer
 
     @property
     def cooldown(self) -> Edit | None:
@@ -171,7 +184,7 @@ class Timeline:
 
     @property
     def _budget(self) -> int:
-        return int(self.trainer.setup.snapshot_mb * 2**20)
+        return int(self._trainer.setup.snapshot_mb * 2**20)
 
     def apply_due(self, step: int, most: int | None = None) -> None:
         """Put into effect the logged edits up to `step`, until at `most` so many are."""
@@ -260,7 +273,7 @@ class Timeline:
         elif self.seconds_to_snapshot <= 0 and not self.stale and step > self.snapshots[-1].step:
             self.snapshot()
 
-    def _replay(self) -> None:
+    def _replay(self, *observers: Observer) -> None:
         """Bring the trainer from the nearest snapshot to the present."""
         trainer, now, applied, losses = self.trainer, self.step, self.applied, list[Scalar]()
         start = [s for s in self.snapshots if s.step <= now and s.edits <= applied][-1]
@@ -273,7 +286,7 @@ class Timeline:
             self.applied = start.edits
             with trainer.isolated():
                 trainer.restore(start, config, overrides)
-                train(trainer, range(start.step, now), observer, more_to_come=True)
+                train(trainer, range(start.step, now), observer, *observers, more_to_come=True)
                 self.apply_due(now, applied)
         finally:
             self.applied = applied
@@ -304,15 +317,18 @@ class Timeline:
                     "at",
                 )
         child, (first, *later) = copy.copy(self), self.snapshots
-        child.trainer, child.edits, child.ends = self.trainer.twin(), [*self.edits], [*self.ends]
+        child._trainer, child.edits, child.ends = self._trainer.twin(), [*self.edits], [*self.ends]
         child.diverged_at, child.seconds_to_snapshot = None, 0.0
         child.snapshots = [first, *(each for each in later if each.step <= step - replaying)]
-        if step == self.step and not (self.stale or replaying) and self.trainer.can_capture(step):
+        is_there = step == self.step and not (self.stale or self._trainer is self.template)
+        if is_there and not replaying and self.trainer.can_capture(step):
             child.snapshots.append(self.trainer.capture(step, self.applied))
         child.expected = max(self.expected, self.history.columns["loss"].values[:], key=len)
         child.rewind(step)
         child.settled()
         child.snapshots = thinned(child.snapshots, self._budget)
+        if self.template:  # memory is short
+            child.snapshots = [each for each in child.snapshots if each in self.snapshots]
         return child
 
     def retrace(self, step: int, steps: int = 3) -> str:

@@ -204,6 +204,7 @@ class Trainer:
         """A trainer with its own copy of the model, and the same data. Restore it before use."""
         other = copy.copy(self)
         other.model, other.source = self.frozen.copy(self.model), self.source.twin()
+        vars(other).pop("opt", None)  # which would keep this one's state alive
         return other
 
     def can_capture(self, step: int) -> bool:

@@ -3,11 +3,12 @@
 import copy
 import json
 import time
+import weakref
 
 import numpy as np
 import pytest
 import torch
-from helpers import refuses
+from helpers import refuses, weights
 from hypothesis import given, strategies as st
 from recording.loops import alike, loss_fn, recorded
 from torch import nn
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import optexplore as ox
 from optexplore.diagnosis.case import Case
 from optexplore.diagnosis.causes.data import bad_data, screen
+from optexplore.diagnosis.experiments import Forks
 from optexplore.diagnosis.toy_task import digits, small_model
 from optexplore.progress import Cancelled, listening
 from optexplore.runs.spikes import spikes
@@ -33,6 +35,37 @@ def sgd(model):
 
 def causes(report):
     return [finding.cause for finding in report.findings]
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_large_models_forks_are_released_and_come_back_the_same(
+    is_recorded, tmp_path, monkeypatch
+):
+    if is_recorded:
+        run = recorded(tmp_path, make=sgd)[1].replay()
+    else:
+        run = ox.Run(digits(), ox.Adam(lr=0.01), 12, device="cpu").advance()
+
+    def experiments():
+        forks = Forks(run)
+        made = [forks.fork(3, "a", 0.5), forks.variant(5, "b", alter=halve), forks.fork(0, "c", 2)]
+        for each in made:
+            forks.train(each)
+        models = [weakref.ref(each.model) for each in forks.controls(made[0], 10)]
+        forks.forget()
+        forks.make_room()
+        return [each.run for each in made], sum(model() is not None for model in models)
+
+    def halve(trainer):
+        next(trainer.model.parameters()).data.mul_(0.5)
+
+    usual, alive = experiments()
+    monkeypatch.setattr("optexplore.diagnosis.experiments.LARGE", 0)
+    released, left = experiments()
+    assert (alive, left) == (2, 0)
+    for ours, theirs in zip(released, usual, strict=True):
+        assert torch.equal(weights(ours.model), weights(theirs.model)) and ours.exact
+        assert ours.config == theirs.config and ours.history.equals(theirs.history)
 
 
 def test_a_recorded_script_is_diagnosed_down_to_its_corrupt_row(tmp_path):
