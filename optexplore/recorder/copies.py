@@ -27,6 +27,7 @@ from optexplore.store.tensors import (
     memory_at,
     part_to_keep,
     sent,
+    stream_of,
 )
 
 # %% ../../nbs/recorder/copies.ipynb #f477e14a
@@ -39,7 +40,7 @@ class Copies:
         self._had: set[bytes] = set()
         self._held = dict[bytes, weakref.ref[Blob]]()
         self._buffers = deque[tuple[weakref.ref[Blob], bytearray]]()  # the oldest first
-        self._remote: dict[int, tuple[Any, int, Blob]] = {}
+        self._remote: dict[tuple[int, bool], tuple[Any, int, Blob]] = {}
 
     def begin_segment(self) -> None:
         self.size, self._had, self._remote = 0, set(), {}
@@ -56,7 +57,8 @@ class Copies:
         elif kept.is_cpu:
             blob = self.blob(memory_at(kept.data_ptr(), kept.nbytes), lasting)
         else:
-            blob = self._from_device(kept, None if whole or tensor.is_inference() else tensor)
+            owner = None if whole or tensor.is_inference() else tensor
+            blob = self._from_device(kept, owner, lasting)
         return Stored(blob, layout, str(tensor.device), part)
 
     def blob(self, content: Any, lasting: bool = False) -> Blob:
@@ -95,10 +97,11 @@ class Copies:
         """Copies of some generators' states."""
         return {k: self.blob(state_as_bytes(k, state), lasting) for k, state in states.items()}
 
-    def sent(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_cuda:
-            self.streams.add(torch.cuda.current_stream(tensor.device))
-        return sent(tensor)
+    def sent(self, tensor: torch.Tensor, wait: bool = False) -> torch.Tensor:
+        """A copy in main memory. Unless we `wait`, it has arrived only when its stream says so."""
+        if (stream := None if wait else stream_of(tensor)) is not None:
+            self.streams.add(stream)
+        return sent(tensor, queued=stream is not None)
 
     def noted(self, value: Any) -> Any:
         """A number as it is now, without waiting for a device."""
@@ -112,13 +115,14 @@ class Copies:
 
     def forget(self, tensor: torch.Tensor) -> None:
         """Say that a tensor may be written to behind torch's back, as through its `data`."""
-        self._remote.pop(id(tensor), None)
+        for lasting in (False, True):
+            self._remote.pop((id(tensor), lasting), None)
 
-    def _from_device(self, kept: torch.Tensor, tensor: torch.Tensor | None) -> Blob:
-        known = self._remote.get(id(tensor))
+    def _from_device(self, kept: torch.Tensor, tensor: torch.Tensor | None, lasting: bool) -> Blob:
+        known = self._remote.get(key := (id(tensor), lasting))
         if known and tensor is not None and known[0]() is tensor and known[1] == tensor._version:
             return known[2]
-        blob, remote, key = Blob(self.sent(kept)), self._remote, id(tensor)
+        blob, remote = Blob(self.sent(kept)), self._remote
         self.size += blob.size
         if tensor is not None:
             remote[key] = weakref.ref(tensor, partial(remote.pop, key)), tensor._version, blob

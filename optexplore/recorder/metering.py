@@ -67,8 +67,15 @@ class Meter:
         self._guard.stopped = f"{type(error).__name__}: {error}"
         warn(f"Watching has stopped, and training goes on. {self._guard.stopped}")
 
+    def _is_captured(self) -> bool:
+        """To ask whether a copy has arrived would break the capture of a CUDA graph."""
+        is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if is_captured and not self._guard.stopped:
+            self._stop(RuntimeError("Python cannot see the steps of a CUDA graph."))
+        return is_captured
+
     def _note(self, step: int, numbers: dict[str, Any]) -> None:
-        if self._hooks and not self._guard.stopped:
+        if self._hooks and not self._guard.stopped and not self._is_captured():
             noted = self._copies.noted
             known: dict[Any, Any] = {k: noted(v) for k, v in numbers.items() if v is not None}
             self.out.put(StepNumbers(step, known))
@@ -82,6 +89,8 @@ class Meter:
 
     def _before(self, opt: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         self._end_failed_step()
+        if self._is_captured():
+            return None
         self.steering.about_to_step(opt)
         self._began += self.steering.wait(self.step, self.out.put)
         self.steering.answer_requests(self.step, self.out.put)

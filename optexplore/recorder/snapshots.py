@@ -156,6 +156,7 @@ class Snapshots:
     """Copies the storages of pickled objects. The `files` that they go in wait here."""
 
     SMALL = 1 << 16  # bytes that are not worth a file
+    PINNED = 256 << 20  # from a card, more is waited for: torch never gives pinned memory back
 
     def __init__(self, copies: Copies, budget: int | None, free: int) -> None:
         self.copies, self.given, self.free = copies, budget, free
@@ -210,10 +211,11 @@ class Snapshots:
         self._has_model |= bool(trains)
         kind, names, stored = "snapshot" if whole else "new", _names(members), {}
         files: dict[str, dict[str, Any]] = {"frozen": {}, kind: {}}
+        wait = sum(sizes[key] for key in sizes.keys() - blobs.keys()) > self.PINNED
         for each in storages:
             key, tensor = id(each), tensors.get(id(each))
             if key not in blobs:
-                blob = blobs[key] = Blob(self.copies.sent(as_bytes(each)))
+                blob = blobs[key] = Blob(self.copies.sent(as_bytes(each), wait))
                 if has_file or key in frozen:
                     file = files["frozen" if key in frozen else kind]
                     name = names.get(key, "tensor")

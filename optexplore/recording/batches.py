@@ -183,7 +183,10 @@ def _as_drawn(draw: list[Any], batch: BatchCalls, constants: Constants) -> Plain
     counts = [call.kwargs[COUNT] for call in batch.calls if COUNT in call.kwargs]
     entries = data.get("fields", data).get("dict") if isinstance(data, dict) else None
     if entries is not None and counts and "constant" in (counts[0] or ()):
-        tensors[COUNT] = constants.tensor(counts[0]["constant"])
+        tensors[COUNT] = count = constants.tensor(counts[0]["constant"])
+        if count.ndim:  # a row for each card: the whole count if the loss is multiplied, or a share
+            is_whole = any(c.name.endswith("mul") and c.args[-1] == len(count) for c in batch.calls)
+            tensors[COUNT] = count.flatten()[0] if is_whole else count.sum()
         data = {"dict": [*entries, [COUNT, {"tensor": COUNT}]]}
     random = constants.random_states(batch.random_places() if states is None else states)
     return PlainBatch(data, tensors, random, rows, divisor or 1, context)

@@ -17,14 +17,17 @@ from torch import nn
 from ..errors import OptexploreError
 from ..optim.steering import put_rate, rate_in
 from ..optim.unwrapping import is_ours
+from ..problems.batches import map_tensors
 from ..recorder.snapshots import named_tensors
 from .optimizers import LIMITS
 from .replayer import Replayer
 from ..runs import norms
 from ..runs.edits import RESTART, UNSTEERED
+from ..runs.model_state import to_main_memory
 from ..runs.run import Run
 
 Name = tuple[int, str]  # an object's number, and the name of a tensor in it
+_KEPT = "params", "name", "foreach", "fused", "capturable"  # which suit the script's device
 
 # %% ../../nbs/recording/handover.ipynb #3755bb8b
 def _tensors_of(objects: Mapping[int, Any]) -> dict[Name, torch.Tensor]:
@@ -56,14 +59,14 @@ class BranchState:
 
 
 def state_of_run(run: Run) -> BranchState:
-    """That of a replay of a script's own calls."""
+    """That of a replay of a script's own calls. It is in main memory, as a card may be full."""
     trainer, origin = run.timeline.settled(), run.timeline.origin
     assert isinstance(trainer, Replayer)
     process = trainer.processes[0]
     known, edits = process.interpreter.known, run.edits[: run.timeline.applied]
     lasting = (process.interpreter.lasting | process.stage.names.keys()) & known.keys()
     tensors = _tensors_of({number: known[number] for number in lasting})
-    state = BranchState({name: tensor.detach() for name, tensor in tensors.items()})
+    state = BranchState({name: to_main_memory(tensor.detach()) for name, tensor in tensors.items()})
     state.names, is_at_end = list(process.stage.names.values()), run.step >= trainer.script.end
     clips = any(edit.changes.keys() & set(LIMITS) for edit in edits)
     state.has_other_changes = (
@@ -79,7 +82,7 @@ def state_of_run(run: Run) -> BranchState:
                 k: saved[at] for k, t in tensors.items() if (at := places.get(id(t))) in saved
             }
             groups = [
-                {k: v for k, v in group.items() if k not in ("params", "name")} | {"lr": rate}
+                {k: v for k, v in group.items() if k not in _KEPT} | {"lr": rate}
                 for group, rate in zip(backend.param_groups, steered.rates, strict=True)
             ]
             changes = {name: getattr(steered.steering.current, name) for name in steered.changed}
@@ -89,6 +92,7 @@ def state_of_run(run: Run) -> BranchState:
             )
             pairs = zip(steered.rates, theirs, strict=False)
             scales = [rate / each["lr"] if each.get("lr") else 1.0 for rate, each in pairs]
+            moments, groups = map_tensors(to_main_memory, (moments, groups))
             state.optimizers[number] = OptimizerState(moments, groups, changes, scales)
     return state
 
@@ -96,6 +100,12 @@ def state_of_run(run: Run) -> BranchState:
 def rates_of(objects: Mapping[int, Any]) -> dict[int, list[Any]]:
     """Each optimizer's rates."""
     return {n: list(map(rate_in, getattr(each, "param_groups", ()))) for n, each in objects.items()}
+
+
+def _copy_of_state(opt: Any) -> dict[str, Any]:
+    """With its moments in main memory."""
+    state: dict[str, Any] = opt.state_dict()
+    return copy.deepcopy(state | {"state": map_tensors(to_main_memory, state["state"])})
 
 
 def _load_optimizer(
@@ -131,7 +141,7 @@ def load_into(
         if isinstance(each, torch.optim.Optimizer) and loaded & set(map(id, norms.params_of(each)))
     }
     before = [(tensor, tensor.to("cpu", copy=True), tensor.grad) for tensor in tensors.values()]
-    states = [(opt, copy.deepcopy(opt.state_dict())) for opt in optimizers.values()]
+    states = [(opt, _copy_of_state(opt)) for opt in optimizers.values()]
 
     @torch.no_grad()
     def undo() -> None:

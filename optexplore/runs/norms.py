@@ -55,6 +55,8 @@ def params_of(opt: torch.optim.Optimizer) -> list[torch.Tensor]:
 def unscaled_norm(opt: torch.optim.Optimizer) -> Scalar:
     """As a step begins. A fused optimizer's gradients still carry a `GradScaler`'s scale then."""
     norm, scale = gradient_norm(params_of(opt)), getattr(opt, "grad_scale", None)
+    if scale is not None and isinstance(norm, torch.Tensor):
+        scale = scale.to(norm.device)  # from that of the loss
     return norm if scale is None else norm / scale
 
 # %% ../../nbs/runs/norms.ipynb #61cb7d99
@@ -138,5 +140,7 @@ def whole_checksum(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     if not real:
         return torch.zeros((), device="cpu")
     wide = torch.float32 if real[0].is_mps else torch.float64
-    lengths = [torch.linalg.vector_norm(t, dtype=wide).to(real[0].device) for t in real]
+    # Each piece is copied to be widened, and a card may have little room.
+    pieces = (piece for t in real for piece in ([t] if t.is_cpu else t.flatten().split(1 << 24)))
+    lengths = [torch.linalg.vector_norm(t, dtype=wide).to(real[0].device) for t in pieces]
     return torch.stack(lengths).nan_to_num(posinf=0.0).square().sum().sqrt()

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['DTYPES', 'Copier', 'ALIGNMENT', 'Unstorable', 'Fields', 'pack', 'unpack', 'as_if_saved', 'Place', 'memory_at',
-           'digest_of', 'Blob', 'sent', 'as_bytes', 'Layout', 'Stored', 'part_to_keep', 'tensor_from']
+           'digest_of', 'Blob', 'stream_of', 'sent', 'as_bytes', 'Layout', 'Stored', 'part_to_keep', 'tensor_from']
 
 # %% ../../nbs/store/tensors.ipynb #3697d7a3
 import ctypes
@@ -174,11 +174,17 @@ class Blob:
         self.place, self._content = place, None
 
 # %% ../../nbs/store/tensors.ipynb #2945da2c
-def sent(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy in main memory, which from CUDA has yet to arrive."""
+def stream_of(tensor: torch.Tensor) -> Any:
+    """The stream on which a copy of it would be queued, if its device has streams."""
+    module = None if tensor.is_cpu else getattr(torch, tensor.device.type, None)
+    return module.current_stream(tensor.device) if module and hasattr(module, "Stream") else None
+
+
+def sent(tensor: torch.Tensor, queued: bool = False) -> torch.Tensor:
+    """A copy in main memory. One that is `queued` has yet to arrive."""
     if tensor.is_meta:
         return torch.full(tensor.shape, torch.nan, device="cpu")
-    return tensor.detach().to("cpu", copy=True, non_blocking=tensor.is_cuda)
+    return tensor.detach().to("cpu", copy=True, non_blocking=queued)
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -239,8 +245,9 @@ def part_to_keep(tensor: torch.Tensor) -> tuple[torch.Tensor, Layout, str]:
 def tensor_from(stored: Stored, content: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A tensor from its blob's bytes, which it may take for its own."""
     layout, dtype = stored.layout, DTYPES[stored.layout.dtype]
+    content = content.to(device, non_blocking=device.type == "cuda")  # or each step would wait
     if stored.part == "whole" or (stored.part == "span" and not layout.offset):
-        return layout.over(content.to(device).untyped_storage())
+        return layout.over(content.untyped_storage())
     room = torch.empty(layout.offset + layout.span, dtype=dtype, device=device)
     tensor = layout.over(room.untyped_storage())
     if layout.span and stored.part == "span":

@@ -233,6 +233,8 @@ class Server:
     def report(self) -> None:
         if self.host is not None:
             started, self.has_news = time.monotonic(), False
+            if not (self.host.running or self.host.job):
+                torch.cuda.empty_cache()  # a cell may want the card
             with self.answering(0):
                 write(self.sink, 0, dumps((True, self.host.report())))
             now = self.reported = time.monotonic()
