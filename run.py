@@ -7,7 +7,7 @@ python run.py check          run ruff, mypy and import-linter
 python run.py export         format and clean the notebooks, and export the package
 python run.py docs           build the API site in _site; needs Quarto
 python run.py doctor         report versions and devices, and check the widgets
-python run.py gpu            run the GPU tests and the GPU benchmark
+python run.py gpu [flags]    run the GPU tests and benchmark, and write gpu-report.txt
 """
 
 import configparser
@@ -106,7 +106,7 @@ def commands(name: str, flags: "list[str]", settings: "dict[str, str]") -> "list
         "export": [["ruff", "format"], ["nbdev-clean"], ["nbdev-export"]],
         "docs": [["python", "docs/build_site.py"]],
         "doctor": [["optexplore", "doctor"]],
-        "gpu": [["pytest", "-m", "gpu"], ["python", "benchmarks/gpu.py"]],
+        "gpu": [["python", "benchmarks/gpu_report.py", *flags]],
     }.get(name, [])
 
 

@@ -20,7 +20,7 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` opens no other test, since a machine with a card may lack what those import."""
     if config.option.markexpr == "gpu":
-        return collection_path.name not in ("tests", "devices", "test_gpu.py")
+        return not collection_path.name.startswith(("tests", "devices", "test_gpu"))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -3,7 +3,8 @@
 Meta and fake tensors have no values, so a probe or a sweep stops at its first `.item()`. These
 have values. As on CUDA, an operation refuses to mix them with tensors in main memory, NumPy cannot
 read them, and the device has a random generator of its own. `counts` says how often the host has
-had to wait for it, and how many bytes have been allocated on it.
+had to wait for it, and how many bytes have been allocated on it. A non-blocking copy to main memory
+holds rubbish until the host waits, or has asked a few times whether it has arrived.
 
 Importing this changes torch for good, so only a process of its own may do it.
 """
@@ -17,11 +18,41 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 aten, CPU, counts = torch.ops.aten, torch.device("cpu"), Counter()
 ON_THE_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 generator = torch.Generator()
+queued = []  # copies to main memory, each with the values that are yet to arrive
+
+
+def arrive(count=None):
+    for target, values in queued[:count]:
+        target.copy_(values)
+    del queued[:count]
+
+
+def wait():
+    counts["waits"] += 1
+    arrive()
+
+
+class Event:
+    def __init__(self):
+        self.last, self.asked = queued[-1:], 0
+
+    def query(self):
+        self.asked += 1
+        places = [at for at, each in enumerate(queued) if self.last and each is self.last[0]]
+        if places and self.asked > 2:
+            arrive(places[0] + 1)
+        return not places or self.asked > 2
+
+    synchronize = staticmethod(wait)
 
 
 class Card:
     """What `torch.card` offers."""
 
+    class Stream:
+        record_event = Event
+
+    current_stream = staticmethod(lambda device=None: Card.Stream)
     is_available = is_initialized = staticmethod(lambda: True)
     device_count = staticmethod(lambda: 1)
     current_device = staticmethod(lambda: 0)
@@ -73,7 +104,8 @@ def run(op, *arguments, **options):
     if not may_mix and any(each.is_cpu and each.ndim for each in given):
         raise RuntimeError(f"{op} expected all tensors to be on the same device")
     waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
-    counts["waits"] += bool(waits) and op.overloadpacket is not aten.index
+    if waits and op.overloadpacket is not aten.index:
+        wait()
     twins = {id(each): down(each) for each in given}
     arguments, options = tree_map(lambda v: twins.get(id(v), down(v)), (arguments, options))
     if torch.Tag.nondeterministic_seeded in op.tags:
@@ -91,9 +123,18 @@ def run(op, *arguments, **options):
 
 
 def copy(source, target, non_blocking=False):
-    counts["waits"] += target.is_cpu
+    if target.is_cpu:
+        wait()
     down(target).copy_(down(source))
     return target
+
+
+def to_copy(source, non_blocking=False, **options):
+    if not (non_blocking and options.get("device") == CPU):
+        return aten._to_copy.default.redispatch(ON_THE_CPU, source, **options)
+    values = aten._to_copy(down(source), **options)
+    queued.append((torch.full_like(values, 77), values))
+    return queued[-1][0]
 
 
 def resize(tensor, size, memory_format=None):
@@ -103,6 +144,7 @@ def resize(tensor, size, memory_format=None):
 everything, particular = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 everything.fallback(run, "PrivateUse1")
 particular.impl("_copy_from", copy, "PrivateUse1")
+particular.impl("_to_copy", to_copy, "PrivateUse1")
 particular.impl("resize_", resize, "PrivateUse1")
 for op in (aten.convolution.default, aten.convolution_backward.default):
     particular.impl(op, lambda *a, op=op, **k: run(op, *a, **k), "PrivateUse1")

@@ -9,7 +9,6 @@ import queue
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
@@ -19,41 +18,17 @@ from torch import nn
 from torch.nn import functional as F
 
 import optexplore as ox
+from devices.card import CARD, REAL, assert_agree, never_waiting, pretend, weights
 from optexplore.worker.handle import Worker
 from optexplore.worker.session import Session
 from optexplore.worker.training import TaskSession
 
 pytestmark = pytest.mark.gpu
-pretend = sys.modules.get("devices.pretend_card")
-CARD = "card:0" if pretend else "cuda:0"
-REAL = "cpu" if pretend else CARD  # for other processes and the compiler, which know no pretence
 
 
 @pytest.fixture(autouse=True)
 def full_precision(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
-def weights(model):
-    return torch.cat([t.detach().cpu().flatten().double() for t in model.state_dict().values()])
-
-
-def assert_agree(ours, theirs, rtol=1e-3):
-    assert ours == pytest.approx(theirs, rel=rtol, abs=1e-5)
-
-
-@contextmanager
-def never_waiting():
-    if pretend:
-        before = pretend.counts["waits"]
-        yield
-        assert pretend.counts["waits"] == before
-        return
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def mlp():
@@ -264,39 +239,36 @@ def test_the_live_worker_trains_on_the_card():
         assert "GPU memory" in report.numbers
 
 
-def test_a_loop_is_recorded_without_waiting_replayed_and_diagnosed(tmp_path):
-    def make():
-        return nn.Sequential(nn.Linear(X.shape[1], 8), nn.Dropout(), nn.Linear(8, 3))
+@pytest.mark.parametrize(
+    "config",
+    [
+        ox.AdamW(lr=0.01, clip_norm=1, schedule=ox.Cosine()),
+        ox.Lion(lr=0.01),
+        ox.Muon(lr=0.01, ns_dtype="weights"),
+    ],
+    ids=lambda config: config.name,
+)
+def test_code_for_torch_alone_trains_as_we_do(config):
+    exec(config.to_code(), names := {"__name__": "alone"})
+    theirs, x = copy.deepcopy(ours := mlp().to(CARD)), X.to(CARD)
+    opt, (plain, scheduler) = config.build(ours, 6), names["make_optimizer"](theirs, 6)
+    for _ in range(6):
+        for model, each in (ours, opt), (theirs, plain):
+            each.zero_grad()
+            model(x).square().mean().backward()
+            each.step()
+        scheduler.step()
+    assert_agree(weights(ours).tolist(), weights(theirs).tolist())
 
-    model, x, y = make().to(CARD), X.to(CARD), Y.to(CARD)
-    opt = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    with ox.record(model, opt, tmp_path) as rec:
-        for step, batch in enumerate(rec.batches([(x, y)] * 8)):
-            # Only on CUDA can a copy to main memory be queued.
-            with never_waiting() if step > 1 and not pretend else nullcontext():
-                opt.zero_grad()
-                (loss := F.cross_entropy(model(batch[0]), batch[1])).backward()
-                rec.log(loss=loss)
-                opt.step()
-    run = ox.load_recording(tmp_path).replay(make(), device=CARD)
-    assert run.exact and torch.equal(weights(run.model), weights(model))
-    assert run.inspect(3).loss == run.history.loss[3] and not ox.diagnose(run).notes
+
+def bowl(width):
+    """Its curvatures are `width` and 9 `width`, so the best rate is known."""
+    x = torch.diag(torch.tensor([1.0, 3.0])) * width**0.5
+    model, data = nn.Linear(2, 1, bias=False), (x, torch.zeros(2, 1))
+    model.weight.data = 1 / x.diag()[None]
+    return ox.Task(model, data, data, batch_size=2, criterion=nn.MSELoss())
 
 
-def test_a_model_on_two_devices_is_recorded_and_replayed_on_either(tmp_path):
-    body, head = nn.Linear(X.shape[1], 8).to(CARD), nn.Linear(8, 3)
-    groups = [
-        {"params": body.parameters(), "capturable": not pretend},
-        {"params": head.parameters()},
-    ]
-    opt = torch.optim.Adam(groups, 0.01)
-    with ox.record(folder=tmp_path):
-        for _ in range(6):
-            opt.zero_grad()
-            F.cross_entropy(head(body(X.to(CARD)).cpu()), Y).backward()
-            opt.step()
-    past = ox.load_recording(tmp_path)
-    assert past.events.empty and past.history.grad_norm.notna().all()
-    for device in CARD, "cpu":
-        run = past.replay(device=device)
-        assert run.exact and run.fork(at=2, lr_scale=0.5).advance().step == 6
+def test_a_scaling_study_finds_a_known_power_law():
+    study = ox.scaling(bowl, "sgd", {"task.width": [4, 16, 64]}, steps=3, seeds=2, device=CARD)
+    assert study.trend.exponent == pytest.approx(-1, abs=0.02)

@@ -1,15 +1,19 @@
 """What can be known about the GPU path without a GPU."""
 
 import os
+import runpy
 import subprocess
 import sys
 
 import pytest
 import torch
 from helpers import ROOT
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
 
 import optexplore as ox
+from optexplore.recorder.metering import Meter
 from optexplore.runs.devices import pick_device
 
 
@@ -22,17 +26,70 @@ def python(*arguments, given=None):
 
 
 @pytest.mark.slow
-def test_the_gpu_tests_pass_on_a_pretend_card_with_no_jupyter():
-    plugins = "-p", "devices.bare", "-p", "devices.pretend_card", "-p", "no:hypothesispytest"
-    printed = python("-m", "pytest", "-q", "-m", "gpu", *plugins)
-    assert " passed" in printed and "skipped" not in printed
+def test_the_gpu_tests_and_benchmark_are_rehearsed_and_reported(tmp_path):
+    # Other processes and the compiler know no pretend card, and other tests try those on a CPU.
+    chosen = "not (worker or pool or compiled or command or without_one or awkward or confirmed)"
+    python("benchmarks/gpu_report.py", "--rehearse", "-k", chosen, "--to", tmp_path / "report")
+    report = (tmp_path / "report").read_text()
+    assert report.count("PASSED") > 50 and report.count("(target") == 6
+    assert not any(str(path) in report for path in (ROOT, tmp_path, sys.prefix))
 
 
-@pytest.mark.slow
-def test_the_gpu_benchmark_runs_small():
-    code = "import devices.bare, runpy, sys; sys.path.insert(0, 'benchmarks'); "
-    code += "runpy.run_path('benchmarks/gpu.py')"
-    assert python("-c", code, "--device=cpu", "--small").count("(target") == 4
+def test_the_report_goes_on_past_a_failure_and_a_hang_and_has_no_paths(tmp_path):
+    script = runpy.run_path(str(ROOT / "benchmarks/gpu_report.py"))
+    parts = {
+        "fails": ["-c", "import os; raise OSError(os.getcwd(), os.path.expanduser('~/data'))"],
+        "hangs": ["-c", "print('so far'); import time; time.sleep(99)"],
+        "passes": ["-c", "print('fine')"],
+    }
+    failed, stopped, passed = script["together"](parts, 3, tmp_path)
+    assert "OSError: [Errno <checkout>] ~/data" in failed.text and failed.outcome == "failed"
+    assert (stopped.text, stopped.outcome) == ("so far", "stopped after 3 s")
+    assert (passed.text, passed.outcome) == ("fine", "passed")
+
+
+class Counted(nn.Linear):
+    def forward(self, x, y, num_items_in_batch):
+        return (super().forward(x) - y).square().sum() / num_items_in_batch
+
+
+class TwoCards(nn.DataParallel):
+    def forward(self, **inputs):
+        halves = ({name: each.chunk(2)[n] for name, each in inputs.items()} for n in (0, 1))
+        return torch.cat([self.module(**half) for half in halves])
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_a_trainers_count_with_a_row_for_each_card_replays_on_one(is_whole, tmp_path):
+    model = TwoCards(Counted(3, 1))
+    model.device_ids, model.dim, opt = [0, 1], 0, torch.optim.SGD(model.parameters(), 0.1)
+    rows = [{"x": x, "y": x[:1] * 2} for x in torch.randn(16, 3)]
+    with ox.record(folder=tmp_path):
+        for batch in DataLoader(rows, 4):
+            opt.zero_grad()
+            loss = model(
+                **batch, num_items_in_batch=torch.tensor(4 if is_whole else 2).expand(2, 1)
+            )
+            if is_whole:  # as with average_tokens_across_devices
+                loss *= 2
+            loss.mean().backward()
+            opt.step()
+    past = ox.load_recording(tmp_path)
+    for run in past.replay(), past.replay(Counted(3, 1), lambda model, batch: model(**batch)):
+        assert run.exact
+        torch.testing.assert_close(next(run.model.parameters()), model.module.weight)
+
+
+def test_watching_stops_before_it_can_break_the_capture_of_a_graph(tmp_path, monkeypatch):
+    (weight := torch.ones(2, requires_grad=True)).sum().backward()
+    meter = Meter(opt := torch.optim.SGD([weight], 0.5), tmp_path)
+    opt.step()
+    for name in ("is_initialized", "is_current_stream_capturing"):
+        monkeypatch.setattr(torch.cuda, name, lambda: True)
+    with pytest.warns(match="CUDA graph"):
+        opt.step()
+    meter.close()
+    assert not weight.any() and ox.load_recording(tmp_path).steps <= 1
 
 
 def test_choosing_a_card_does_not_start_cuda(monkeypatch):
