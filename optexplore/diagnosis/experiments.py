@@ -8,8 +8,10 @@ __all__ = ['SHARE', 'SECONDS', 'LARGE', 'Alteration', 'Patch', 'curve_of', 'Expe
 
 # %% ../../nbs/diagnosis/experiments.ipynb #c4919dda
 import copy
+import ctypes
 import gc
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -151,6 +153,8 @@ class Forks:
             if run is not but:
                 run.timeline.release()
         gc.collect()
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)  # glibc would keep what has been freed
 
     def forget(self, *others: Run) -> None:
         """Drop that snapshot too, from the experiments and any `others`."""
