@@ -27,8 +27,9 @@ def python(*arguments, given=None):
 
 @pytest.mark.slow
 def test_the_gpu_tests_and_benchmark_are_rehearsed_and_reported(tmp_path):
-    # Other processes and the compiler know no pretend card, and other tests try those on a CPU.
-    chosen = "not (worker or pool or compiled or command or without_one or awkward or confirmed)"
+    # Other processes and the compiler know no pretend card, nor has it cuDNN's RNNs.
+    left_out = "worker pool compiled command without_one awkward confirmed Recurrent"
+    chosen = f"not ({' or '.join(left_out.split())})"
     python("benchmarks/gpu_report.py", "--rehearse", "-k", chosen, "--to", tmp_path / "report")
     report = (tmp_path / "report").read_text()
     assert report.count("PASSED") > 50 and report.count("(target") == 6
