@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Operator', 'BASIS_BYTES', 'dots', 'length_of', 'Hessian', 'Differences', 'Eigenpairs', 'top_eigenpairs', 'Sharpness',
-           'random_rows', 'sharpness', 'quadrature', 'Spectrum', 'spectrum']
+           'random_rows', 'sharpness_on', 'sharpness', 'rough_sharpness', 'quadrature', 'Spectrum', 'spectrum']
 
 # %% ../../nbs/analysis/curvature.ipynb #bbde8ee2
 import html
@@ -18,6 +18,7 @@ import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import normalize
 
 from ..aliases import Device, Floats
 from .probe import Data, Probe, Subject, trainer_of
@@ -89,6 +90,12 @@ class Hessian:
                 "The curvature is not finite at these weights. Probe an earlier step."
             )
         return product
+
+    @torch.enable_grad()
+    def slope(self) -> torch.Tensor:
+        """The gradient on the first batch."""
+        grads = self.kept or torch.autograd.grad(self._loss(0), self.params, allow_unused=True)
+        return self.probe.flatten(dict(zip(self.probe.params, grads, strict=True)))
 
     def _loss(self, index: int) -> torch.Tensor:
         probe = self.probe
@@ -263,6 +270,8 @@ class Sharpness:
     products: int  # the multiplications by the Hessian that it took
     vectors: list[dict[str, torch.Tensor]] = field(repr=False)
     method: str = "autograd"  # or "finite differences", for a model with no second derivative
+    samples: int | None = None  # the examples that it is of
+    elsewhere: float | None = None  # if it is rough: the curvature along it on as many others
 
     def plot(self) -> Figure:
         """The eigenvalues and the limit, as a plotly figure."""
@@ -275,7 +284,14 @@ class Sharpness:
         return to_figure(data, layout(xaxis=axis("rank", dtick=1), yaxis=axis("curvature")))
 
     def __repr__(self) -> str:
-        values = ", ".join(f"{value:.5g}" for value in self.values)
+        if self.elsewhere is not None:
+            return (
+                f"Rough sharpness {self.values[0]:.3g} ± {self.residuals[0]:.2g} on only "
+                f"{self.samples:,} examples. In that direction, as many others give "
+                f"{self.elsewhere:.3g}. More examples may give quite another value."
+            )
+        pairs = zip(self.values, self.residuals, strict=True)
+        values = ", ".join(f"{v:.5g}" + ("" if self.converged else f" ± {r:.2g}") for v, r in pairs)
         limit = f"; with full batches, unstable above {self.limit:.4g}" if self.limit else ""
         how = "" if self.method == "autograd" else f", by {self.method}"
         state = "converged" if self.converged else "NOT converged"
@@ -300,6 +316,42 @@ def _inverse_root_of_preconditioner(trainer: Trainer | None, probe: Probe) -> to
         )
     params = learnable(trainer.model).named_parameters()
     return probe.flatten({name: divisors[p].rsqrt() for name, p in params if p in divisors})
+
+
+def sharpness_on(
+    probe: Probe,
+    trainer: Trainer | None,
+    preconditioned: bool = False,
+    start: Sharpness | None = None,
+    most_products: int = 300,
+    k: int = 1,
+    seed: int = 0,
+    others: Probe | None = None,
+) -> Sharpness:
+    """`sharpness` on a probe's sample. With `others` to check it on, it is a rough one."""
+    starts = random_rows(probe, k, seed)
+    for row, guess in zip(starts, start.vectors if start else [], strict=False):
+        shapes = {name: part.shape for name, part in guess.items()}
+        if any(shapes.get(name) != param.shape for name, param in probe.params.items()):
+            raise OptexploreError("start is the sharpness of another model.", "start")
+        # Some noise stays, in case another direction has overtaken the old one.
+        row.mul_(0.1 / row.norm()).add_(probe.flatten(guess))
+    scale = _inverse_root_of_preconditioner(trainer, probe) if preconditioned else 1
+    limit = trainer.opt.stability_limit(preconditioned) if trainer else None
+    with probe.isolated(), counting("Hessian", "products"):
+        hessian, elsewhere = Hessian(probe), None
+        if others:  # the gradient lies mostly along the sharp directions, which saves products
+            starts = normalize(starts) / 4 + normalize(scale * hessian.slope(), dim=0)
+        operator: Operator = (lambda v: scale * hessian(scale * v)) if preconditioned else hessian
+        top = top_eigenpairs(operator, starts, most_products=most_products)
+        method = "finite differences" if hessian.differences else "autograd"
+        hessian.kept = None  # its memory is needed for the next
+        if others:
+            direction = scale * top.vectors[0]
+            elsewhere = float(dots(direction, Hessian(others)(direction)))
+    vectors = list(map(probe.unflatten, top.vectors))
+    found = top.values, top.converged, top.residuals, limit, top.products, vectors, method
+    return Sharpness(*found, probe.samples, elsewhere)
 
 
 def sharpness(
@@ -332,25 +384,21 @@ def sharpness(
         Where to compute: by default a Run's own device, or for a Task the best that there is.
     """
     probe = Probe(source, samples, data, device)
-    starts = random_rows(probe, whole("k", k, 1, min(100, len(probe.weights))), seed)
-    guesses = start.vectors if start else []
-    for row, guess in zip(starts, guesses, strict=False):
-        shapes = {name: part.shape for name, part in guess.items()}
-        if any(shapes.get(name) != param.shape for name, param in probe.params.items()):
-            raise OptexploreError("start is the sharpness of another model.", "start")
-        # Some noise stays, in case another direction has overtaken the old one.
-        row.mul_(0.1 / row.norm()).add_(probe.flatten(guess))
-    trainer = trainer_of(source)
-    scale = _inverse_root_of_preconditioner(trainer, probe) if preconditioned else None
-    limit = trainer.opt.stability_limit(preconditioned) if trainer else None
-    with probe.isolated(), counting("Hessian", "products"):
-        hessian = Hessian(probe)
-        operator = hessian if scale is None else lambda v: scale * hessian(scale * v)
-        most = whole("most_products", most_products, k)
-        top = top_eigenpairs(operator, starts, most_products=most)
-    vectors = list(map(probe.unflatten, top.vectors))
-    method = "finite differences" if hessian.differences else "autograd"
-    return Sharpness(top.values, top.converged, top.residuals, limit, top.products, vectors, method)
+    k = whole("k", k, 1, min(100, len(probe.weights)))
+    most = whole("most_products", most_products, k)
+    return sharpness_on(probe, trainer_of(source), preconditioned, start, most, k, seed)
+
+# %% ../../nbs/analysis/curvature.ipynb #3f47a5e2
+def rough_sharpness(
+    probe: Probe,
+    samples: int,
+    trainer: Trainer | None = None,
+    preconditioned: bool = False,
+    start: Sharpness | None = None,
+) -> Sharpness:
+    """The sharpness on a few `samples`, from a few products."""
+    ours, others = probe.pair(samples)
+    return sharpness_on(ours, trainer, preconditioned, start, 10 if start else 5, others=others)
 
 # %% ../../nbs/analysis/curvature.ipynb #4fbbd696
 def quadrature(multiply: Operator, start: torch.Tensor, steps: int) -> tuple[Floats, Floats]:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Directions', 'MOST_POINTS', 'TRAIL_BYTES', 'Trail', 'BEND', 'FLATTEST', 'EASE', 'ROOM', 'LEAST_ROOM', 'PathPoint',
-           'point_at', 'room_for', 'path_steps', 'extend', 'gather', 'follow', 'random_plane', 'hessian_plane',
-           'given_plane', 'pca_plane', 'project', 'balanced_plane', 'through_lens', 'aligned', 'eased']
+           'point_at', 'room_for', 'path_steps', 'extend', 'gather', 'quick_steps', 'follow', 'random_plane',
+           'hessian_plane', 'given_plane', 'pca_plane', 'project', 'balanced_plane', 'through_lens', 'aligned', 'eased']
 
 # %% ../../nbs/analysis/planes.ipynb #4ed0beb3
 from collections.abc import Mapping, Sequence
@@ -81,6 +81,18 @@ def gather(run: Trained, known: Trail, steps: Sequence[int]) -> Trail:
     return dict(sorted(found.items()))
 
 
+def quick_steps(run: Trained, known: Trail, last: int) -> list[int]:
+    """The steps of an outline of the path up to `last`, which take next to no replaying."""
+    first, timeline = earliest_of(run), getattr(run, "timeline", None)
+    steps = {first, last, *(step for step in known if first <= step <= last)}
+    kept = (
+        [each.step for each in timeline.snapshots if first < each.step < last] if timeline else []
+    )
+    if len(steps) < 4:
+        steps |= {kept[len(kept) // 4], kept[len(kept) // 2]} if kept else {min(first + 1, last)}
+    return sorted(steps)
+
+
 def follow(run: Trained, trail: Trail, share: float = 1) -> Trail:
     """Bring `trail` up to the run's present step, and return it in order."""
     (now,) = run.trainers_at([run.step])
@@ -110,11 +122,13 @@ def random_plane(probe: Probe, seed: int) -> torch.Tensor:
     return plane
 
 # %% ../../nbs/analysis/planes.ipynb #015395f1
-def hessian_plane(probe: Probe, seed: int) -> torch.Tensor:
+def hessian_plane(probe: Probe, seed: int, products: int = 300) -> torch.Tensor:
     """The top two eigenvectors, each of length 1."""
     if len(probe.weights) < 2:
         raise OptexploreError("A plane needs at least two weights.", "directions")
-    return top_eigenpairs(Hessian(probe), random_rows(probe, 2, seed)).vectors
+    return top_eigenpairs(
+        Hessian(probe), random_rows(probe, 2, seed), most_products=products
+    ).vectors
 
 
 def given_plane(probe: Probe, directions: Any) -> torch.Tensor:

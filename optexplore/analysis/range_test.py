@@ -8,7 +8,7 @@ __all__ = ['NEARLY', 'USEFUL', 'fastai_suggestions', 'RangeTest', 'RateFinder', 
 # %% ../../nbs/analysis/range_test.ipynb #ffd06d28
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ..aliases import Device, Floats, Numbers
-from .probe import Probe, Subject, example_cost, task_and_model, trainer_of
+from .probe import Probe, Subject, task_and_model, trainer_of
 from ..errors import OptexploreError, brief, one_of, whole
 from ..optim import registry
 from ..optim.base import OptimizerConfig
@@ -32,15 +32,12 @@ from optexplore.plots.style import (
     layout,
     to_figure,
 )
-from ..problems.losses import dtype_of
 from ..problems.models import resting_layers
-from ..problems.randomness import borrowed, derive, reseed
+from ..problems.randomness import derive, reseed
 from ..problems.task import Task, without_gradients
 from ..progress import counting, tick
 from ..runs.devices import uncompiled
 from ..runs.loop import Observer, has_exploded, train
-from ..runs.model_state import in_eval_mode
-from ..runs.sources import Feed
 from ..runs.trainer import PRECISIONS, Precision, Setup, Trainer
 from ..store.runs import MAX_ACCUMULATE
 
@@ -75,7 +72,7 @@ def _objection(rates: Floats, losses: Floats, least: float) -> str:
     if np.isnan(losses[:, 1]).any():
         return f"The loss blows up or is not finite even at lr={rates[1]:.1g}."
     if (losses[:, 0] - np.nanmin(losses, 1) <= least * abs(losses[:, 0]) + 1e-12).any():
-        return f"No learning rate lowers the loss by {least:.0%}. The model may be trained already."
+        return f"No learning rate lowers the loss by {100 * least:g}%. It may be trained already."
     lowest = rates[np.nanargmin(losses, 1)]
     if lowest.max() > 30 * lowest.min():
         return f"The seeds put the best rate {lowest.max() / lowest.min():.0f} times apart."
@@ -94,6 +91,7 @@ class RangeTest:
     rates: Floats
     losses: Floats  # a row per seed
     fastai: dict[str, float]
+    short: bool = False
 
     def plot(self) -> Figure:
         """The curves, the range and the marks, as a plotly figure."""
@@ -117,14 +115,16 @@ class RangeTest:
         axes = layout(xaxis=axis("learning rate", type="log"), yaxis=axis(), shapes=shapes)
         axes["annotations"] = [heading("Loss", remark=remark)]
         legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0}
-        legend["title"] = {"text": "fastai's picks, and ours", "side": "top", "font": {"size": 11}}
+        title = "fastai's picks, and ours" if self.fastai else ""
+        legend["title"] = {"text": title, "side": "top", "font": {"size": 11}}
         return data, axes | {"showlegend": True, "legend": legend}
 
     def __repr__(self) -> str:
+        test = " This was the short test." if self.short else ""
         if self.suggestion is None or self.range is None:
-            return f"No suggestion. {self.reason}"
+            return f"No suggestion. {self.reason}{test}"
         low, high = self.range
-        return f"Try lr={self.suggestion:.2g}. The useful range is {low:.2g} to {high:.2g}."
+        return f"Try lr={self.suggestion:.2g}. The useful range is {low:.2g} to {high:.2g}.{test}"
 
 # %% ../../nbs/analysis/range_test.ipynb #a0fa1468
 NEARLY, USEFUL = 0.95, 0.8  # shares of the best fall
@@ -140,7 +140,10 @@ class RateFinder:
     setup: Setup
     run: Trainer | None = None  # that the model is from
     edits: Sequence[dict[str, Any]] = ()  # its live changes, which carry over
-    least: float = 0.1  # the share of the loss that a fall must be, to count
+    short: bool = False
+    firsts: dict[int, float] = field(
+        default_factory=dict
+    )  # the sample's loss at the start, by seed
 
     def curve(self, rates: Floats, seed: int, every: int = 1) -> Floats:
         """The sample's loss after every so many steps. It is NaN from where it blows up."""
@@ -161,8 +164,10 @@ class RateFinder:
             return bool(np.isnan(losses[step // every]))
 
         try:
-            with trainer.isolated():
-                first = self._sample_loss(trainer)
+            if seed not in self.firsts:
+                with trainer.isolated():
+                    self.firsts[seed] = self._sample_loss(trainer)
+            first = self.firsts[seed]
             train(trainer, range(len(rates)), Observer(blown_up), take=take_step)
         except Exception:
             if not has_exploded(trainer):
@@ -181,21 +186,41 @@ class RateFinder:
                 break
         return falls
 
+    def few_falls(self, top: float, first: float, steps: int) -> dict[float, float]:
+        """`falls` in half decades, filled in between. It ends once the best is not the lowest."""
+        rates, falls = list[float](), list[float]()
+        while len(rates) < 3 or (len(rates) < 6 and falls[-1] >= max(falls)):
+            rates.append(top / 10 ** (len(rates) / 2))
+            (end,) = self.curve(np.full(steps, rates[-1]), 0, every=steps)
+            falls.append(max(0.0, float(np.nan_to_num(first - end))))
+        between = np.geomspace(rates[-1], top, 5 * len(rates) - 4)
+        filled = np.interp(np.log(between), np.log(rates[::-1]), falls[::-1])
+        return {float(f"{rate:.2g}"): fall for rate, fall in zip(between, filled, strict=True)}
+
     def test(self, rates: Floats, seeds: int) -> RangeTest:
         """A curve for each seed, and what they suggest."""
         losses = np.array([self.curve(rates, seed) for seed in range(seeds)])
-        mean = losses.mean(0)
+        mean, least = (
+            losses.mean(0),
+            0.02 if self.short else 0.1,
+        )  # of the loss, for a fall to count
         trimmed = slice(len(rates) // 10, max(0, int(np.isfinite(mean).sum()) - 5))
-        curves = rates, losses, fastai_suggestions(rates[trimmed], mean[trimmed])
-        if reason := _objection(rates, losses, self.least):
+        curves = rates, losses, fastai_suggestions(rates[trimmed], mean[trimmed]), self.short
+        if reason := _objection(rates, losses, least / 4 if self.short else least):
             return RangeTest(None, None, reason, *curves)
-        top, first = 1.5 * np.median(rates[np.nanargmin(losses, 1)]), losses[:, 0].mean()
-        falls = self.falls(top, first, len(rates))
-        if (best := max(falls.values())) <= self.least * abs(first):
-            reason = f"No steady rate lowers the loss by {self.least:.0%}."
+        top, first = np.median(rates[np.nanargmin(losses, 1)]), losses[:, 0].mean()
+        if self.short:
+            falls = self.few_falls(top, first, round(0.6 * len(rates)))
+        else:
+            falls = self.falls(1.5 * top, first, len(rates))
+        if (best := max(falls.values())) <= least * abs(first):
+            reason = f"No steady rate lowers the loss by {least:.0%}."
             return RangeTest(None, None, f"{reason} It may be trained already.", *curves)
         useful = [rate for rate, fall in falls.items() if fall >= USEFUL * best]
         suggestion = min(rate for rate, fall in falls.items() if fall >= NEARLY * best)
+        if self.short:
+            caution = np.interp(falls[min(falls)] / best, [0.25, 0.5], [1 / 3, 1])
+            useful.append(suggestion := float(f"{caution * suggestion:.2g}"))
         return RangeTest(suggestion, (min(useful) / 1.4, max(useful) * 1.4), "", *curves)
 
     @cached_property
@@ -237,17 +262,11 @@ def _steady(config: OptimizerConfig) -> OptimizerConfig:
     return config.replace(schedule=None, schedules={}, lr=config.lr or 1.0)
 
 # %% ../../nbs/analysis/range_test.ipynb #ed40245c
-def _is_slow(task: Task, model: torch.nn.Module, accumulate: int) -> bool:
-    device = next(model.parameters()).device
-    feed = Feed(task.train, device, dtype_of(model), resident=False)
-    with borrowed(0, device), in_eval_mode(model, task.valid_mode):
-        return 3 * example_cost(task, model, feed) * task.batch_size * accumulate > 1e10
-
-
 def lr_find(
     source: Subject,
     config: OptimizerLike | None = None,
     *,
+    short: bool | None = None,
     seeds: int | None = None,
     steps: int | None = None,
     lowest: float | None = None,
@@ -262,9 +281,9 @@ def lr_find(
 
     `config`, `accumulate` and `precision` are by default the run's own, with its live changes, or
     plain AdamW. Schedules are left out, and groups keep their ratios. The loss is measured on
-    `samples` examples. The defaults are 3 seeds, 100 steps from 1e-7, and 256 examples; or for a
-    large model on a CPU, 1 seed, 30 steps from 1e-6, and 16 examples. `device` is as for
-    `landscape`.
+    `samples` examples. The defaults are 3 seeds, 100 steps from 1e-7, and 256 examples. The `short`
+    test, which a model with slow steps gets, has 1 seed, 17 steps from 1e-6, and one step's
+    examples. `device` is as for `landscape`.
     """
     trainer = trainer_of(source)
     edits = trainer.opt.edits if trainer and config is None else []
@@ -273,18 +292,19 @@ def lr_find(
     if accumulate is not None:
         setup = replace(setup, accumulate=whole("accumulate", accumulate, 1, MAX_ACCUMULATE))
     setup = replace(setup, precision=one_of("precision", precision or setup.precision, PRECISIONS))
-    task, model, _ = task_and_model(source, device)
-    slow = _is_slow(task, model, setup.accumulate)
-    usual = (1, 30, 1e-6, 16) if slow else (3, 100, 1e-7, 256)
+    probe = Probe(source, device=device, later=True)
+    per_step = probe.task.batch_size * setup.accumulate
+    short = probe.is_slow(per_step) if short is None else one_of("short", short, (True, False))
+    usual = (1, 17, 1e-6, max(2, per_step)) if short else (3, 100, 1e-7, 256)
     given = zip((seeds, steps, lowest, samples), usual, strict=True)
     count, length, lowest, size = (default if value is None else value for value, default in given)
-    count, length = whole("seeds", count, 1, 100), whole("steps", length, 20, 10_000)
+    count, length = whole("seeds", count, 1, 100), whole("steps", length, 10, 10_000)
     numeric = all(isinstance(rate, int | float) for rate in (lowest, highest))
     if not (numeric and 0 < lowest < highest < 1e30):
         ends = f"lowest={brief(lowest)} and highest={brief(highest)}"
         raise OptexploreError(f"{ends} should be rising rates, above 0 and below 1e30.", "lowest")
     rates = np.geomspace(lowest, highest, length)
-    probe = Probe(source, whole("samples", size, 1), device=device)
+    probe = probe.resampled(whole("samples", size, 1))
     reason = ""
     if "lr" not in config.hyperparameters() or not config.knobs["lr"].live:
         reason = f"{type(config).__name__} has no rate that can change during a run."
@@ -292,7 +312,7 @@ def lr_find(
         reason = "The script's rate is hidden in its own arithmetic. Give an optimizer to test."
     if reason:
         return RangeTest(None, None, reason, rates, np.full((1, len(rates)), np.nan), {})
-    least = 0.02 if slow else 0.1
-    finder = RateFinder(probe, model, _steady(config), setup, trainer, edits, least)
+    model = task_and_model(source, device)[1]
+    finder = RateFinder(probe, model, _steady(config), setup, trainer, edits, short)
     with counting("Finding a learning rate", "steps", progress):
         return finder.test(rates, count)

@@ -4,12 +4,12 @@
 
 # %% auto #0
 __all__ = ['POWERS', 'TOLERANCE', 'HELD_OUT', 'MOST_SCATTERED', 'LARGEST_SCATTER', 'Scatter', 'interpolate', 'Estimate', 'Grid',
-           'refine']
+           'refine', 'rough_estimate']
 
 # %% ../../nbs/analysis/refine.ipynb #76be5cf0
 import math
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -103,15 +103,18 @@ class Estimate:
     values: Floats
     evaluated: int
     error: float
+    final: bool
 
 
 class Grid:
     """A square grid of a function's values, each computed at most once."""
 
-    def __init__(self, function: Callable[[int, int], float], size: int, seed: int) -> None:
+    def __init__(
+        self, function: Callable[[int, int], float], size: int, seed: int, side: int = 7
+    ) -> None:
         self.function, self.size, self.rng = function, size, np.random.default_rng(seed)
         self.known, self.low, self.high = np.full((size, size), np.nan), math.inf, -math.inf
-        first = sorted({round(place) for place in np.linspace(0, size - 1, 7)})
+        first = sorted({round(place) for place in np.linspace(0, size - 1, side)})
         self.lines = [list(first), list(first)]  # the rows and the columns
 
     def at(self, row: int, column: int) -> float:
@@ -144,9 +147,9 @@ class Grid:
         # A flat surface has no range to speak of, and the spline's rounding is no error.
         return max(high - low, 1e-6 * abs(high), 1e-9)
 
-    def estimate(self, guess: Floats, error: float = math.nan) -> Estimate:
+    def estimate(self, guess: Floats, error: float = math.nan, final: bool = False) -> Estimate:
         unknown = np.isnan(self.known)
-        return Estimate(np.where(unknown, guess, self.known), int((~unknown).sum()), error)
+        return Estimate(np.where(unknown, guess, self.known), int((~unknown).sum()), error, final)
 
     def by_points(self, most: float) -> Generator[Estimate, None, bool]:
         """Ever better estimates. Returns whether the last was final."""
@@ -157,10 +160,10 @@ class Grid:
             spline.add(places, self.known.flat[places].tolist())
             guess, spent = spline.fit(), len(spline.places) + HELD_OUT > most
             if settled or (spent and not math.isnan(error)):
-                yield self.estimate(guess, error)
+                yield self.estimate(guess, error, final=True)
                 return True
             if not math.isnan(error):
-                yield self.estimate(guess)
+                yield self.estimate(guess, error)
             anywhere = self.rng.choice(np.flatnonzero(np.isnan(self.known)), HELD_OUT // 4).tolist()
             places = sorted({*spline.least_certain(HELD_OUT - len(anywhere)), *anywhere})
             for place in places:  # all before any is judged, since they widen the range
@@ -184,14 +187,16 @@ class Grid:
                 tested = np.argwhere(~np.isnan(self.known) & ~np.isnan(guess))
                 error, *worst = max(((self.miss(guess, *at), *at) for at in tested), default=(0.0,))
                 if error <= 1.5 * TOLERANCE or spent:
-                    yield self.estimate(guess, error if np.isnan(self.known).any() else 0.0)
+                    yield self.estimate(
+                        guess, error if np.isnan(self.known).any() else 0.0, final=True
+                    )
                     return
                 wanted = list(enumerate(map(int, worst)))
             for axis, line in wanted:
                 self.lines[axis] = sorted({*self.lines[axis], line})
             guess = self.fit()
             yield self.estimate(guess)
-        yield self.estimate(guess, 0.0)
+        yield self.estimate(guess, 0.0, final=True)
 
     def _gap_tests(self, guess: Floats) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
         """For each gap: its axis and its middle line, and the point on that line to test."""
@@ -215,3 +220,18 @@ def refine(
     if not exact and size <= LARGEST_SCATTER and (yield from grid.by_points(most)):
         return
     yield from grid.by_lines(guess, exact, most)
+
+# %% ../../nbs/analysis/refine.ipynb #10678e04
+def rough_estimate(
+    function: Callable[[int, int], float], check: Callable[[int, int], float], size: int, side: int
+) -> Estimate:
+    """A spline through `side` x `side` values of `function`, with its worst miss of `check`."""
+    grid = Grid(function, size, 0, side)
+    estimate, middles = (
+        grid.estimate(grid.fit()),
+        [(a + b) // 2 for a, b in pairwise(grid.lines[0])],
+    )
+    below, above = middles[(len(middles) - 1) // 2], middles[len(middles) // 2]
+    places = [(below, below), (above, above), (middles[0], middles[-1]), (middles[-1], middles[0])]
+    grid.function, grid.known[:] = check, np.nan
+    return replace(estimate, error=max(grid.miss(estimate.values, *place) for place in places))

@@ -71,8 +71,8 @@ def heat(
 # %% ../../nbs/plots/sweeps.ipynb #b9d9bad9
 _AT_THE_TOP = {"orientation": "h", "yref": "container", "y": 1, "yanchor": "top"}
 _LEGEND = {"showlegend": True, "legend": _AT_THE_TOP | {"font": {"size": 11}}}
-_FAILED, _BEYOND = "x-thin-open", "triangle-up-open"
-_MEANINGS = {_FAILED: "× diverged or failed", _BEYOND: "△ above the axis"}
+_FAILED, _BEYOND, _STOPPED = "x-thin-open", "triangle-up-open", "square-open"
+_MEANINGS = {_FAILED: "× diverged or failed", _BEYOND: "△ above the axis", _STOPPED: "□ stopped"}
 
 
 def _score_axis(name: str, values: Floats, maximize: bool = False) -> tuple[Spec, float]:
@@ -94,12 +94,14 @@ def against(
     for each in series:
         x, y = each["x"], each["y"]
         lost = ~np.isfinite(y) | (False if maximize else y > edge)
+        stops = each.get("stopped", np.full(len(y), ""))  # in words
         words = [
             f"{text(x_name)}={label_of(a)}: "
-            + (f"{b:.3g}" if np.isfinite(b) else "diverged or failed")
-            for a, b in zip(x, y, strict=True)
+            + (f"{b:.3g}" if np.isfinite(b) else stop or "diverged or failed")
+            for a, b, stop in zip(x, y, stops, strict=True)
         ]
-        symbols = np.select([~np.isfinite(y), lost], [_FAILED, _BEYOND], "circle").tolist()
+        kinds = [stops != "", ~np.isfinite(y), lost]
+        symbols = np.select(kinds, [_STOPPED, _FAILED, _BEYOND], "circle").tolist()
         marker, name = {"color": each["colour"], "size": 8, "symbol": symbols}, text(each["name"])
         about = {"hovertext": words, "hoverinfo": "text+name", "customdata": each.get("ids")}
         across = x if x.dtype.kind in "fi" else list(map(label_of, x))
@@ -127,7 +129,8 @@ def bands(series: list[Spec], y_name: str) -> Drawing:
         fill = {"fill": "toself", "fillcolor": each["colour"], "opacity": 0.2, "line": {"width": 0}}
         traces.append({**shared, **outline, **fill, "showlegend": False, "hoverinfo": "skip"})
         line = {"line": {"color": each["colour"]}, "customdata": each["ids"][:1] * len(steps)}
-        traces.append({**shared, "x": steps, "y": middle, **line})
+        mode = "lines" if len(steps) > 5 else "lines+markers"
+        traces.append({**shared, "x": steps, "y": middle, **line, "mode": mode})
     return traces, layout(xaxis=axis("step"), yaxis=yaxis, **_LEGEND)
 
 # %% ../../nbs/plots/sweeps.ipynb #1b8e4079
@@ -142,7 +145,9 @@ def _ranked(ranks: Values, each: Spec) -> Spec:
     """A colour bar of ranks, labelled with the scores of the trials that have them."""
     order = np.argsort(ranks)
     some = order[np.unique(np.linspace(0, len(order) - 1, 4).round()).astype(int)]
-    scores = [f"{score:.3g}" if np.isfinite(score) else "failed" for score in each["scores"][some]]
+    scores = [
+        f"{score:.3g}" if np.isfinite(score) else "no score" for score in each["scores"][some]
+    ]
     return colour_bar(each["metric"], ranks[some].tolist(), scores)
 
 

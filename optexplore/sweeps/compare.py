@@ -7,6 +7,7 @@ __all__ = ['Entrants', 'interval', 'judge', 'Comparison', 'measure_costs', 'Tune
 
 # %% ../../nbs/sweeps/compare.ipynb #1d590de9
 import functools
+import math
 import re
 import time
 import warnings
@@ -39,12 +40,13 @@ from optexplore.plots.style import (
 from ..plots.sweeps import label_of
 from ..problems import builtin_tasks
 from ..problems.batches import tensors_in
+from ..problems.randomness import CPU
 from ..problems.task import Task, maximizes
 from ..progress import bar
 from ..runs.history import read
 from ..runs.loop import Observer, train
-from ..runs.trainer import Precision
-from .dispatch import Executor
+from ..runs.trainer import Precision, shaped_model
+from .dispatch import Executor, divide
 from .store import folder_name
 from optexplore.sweeps.sweep import (
     TrialRunner,
@@ -58,6 +60,7 @@ from optexplore.sweeps.trials import (
     Searches,
     Setting,
     Trial,
+    affordable_validations,
     check_count,
     examples_in,
     ranges_to_tune,
@@ -67,7 +70,7 @@ from optexplore.sweeps.trials import (
     value_at,
     with_group_rates,
 )
-from .tuning import Contender, Goal, TrialResult
+from .tuning import Contender, Goal, TrialResult, early
 
 Entrants = Optimizers | Mapping[str, OptimizerLike]
 
@@ -124,6 +127,11 @@ _TITLES = {
     "memory_mb": "State (MB)",
     "good_lr_decades": "Decades of good rates",
 }
+
+
+def _stop_in_words(result: TrialResult) -> str:
+    end = result.outcome
+    return f"stopped as hopeless at step {end.validated[-1]:,}" if end.status == "stopped" else ""
 
 
 def _series(index: int, entry: Contender, finals: bool = False) -> Spec:
@@ -238,6 +246,7 @@ class Comparison:
             if kind == "rates" and "lr" in entry.ranges:
                 rates = np.array([result.setting["lr"] for result in entry.tuning])
                 points = {"x": rates, "y": goal.sign * goal.costs(entry.tuning)}
+                points["stopped"] = np.array(list(map(_stop_in_words, entry.tuning)))
                 series.append(_series(index, entry) | points)
             elif kind == "curves" and finished:
                 curves = np.array([outcome.curves[goal.metric] for outcome in finished])
@@ -260,7 +269,7 @@ class Comparison:
         rulers = [(k.title, [label_of(value_at(k, share)) for share in (0, 0.5, 1)]) for k in knobs]
         for result, score in zip(entry.tuning, scores, strict=True):
             setting = ", ".join(f"{n}={label_of(value)}" for n, value in result.setting.items())
-            words.append(f"{text(setting)}: {score:.3g}")
+            words.append(f"{text(setting)}: {_stop_in_words(result) or f'{score:.3g}'}")
         each = _series(index, entry) | {"words": words, "scores": scores, "metric": goal.metric}
         if kind == "heat map":
             return pictures.nearest_map(entry.places, ranks, rulers, each)
@@ -277,7 +286,14 @@ class Comparison:
 
     def _notes(self) -> list[str]:
         target = f" The target is {self.target:.3g}." if np.isfinite(self.target) else ""
-        return [self.budget + target, *self.warnings]
+        notes = [self.budget + target]
+        if stopped := sum(r.outcome.status == "stopped" for e in self.entries for r in e.tuning):
+            notes.append(f"Hopeless tuning trials were stopped early: {stopped} of them.")
+        counts = [len(r.checkpoints) for e in self.entries for r in e.finals]
+        if counts and min(counts) < 10:
+            often = "only at the end" if min(counts) == 1 else f"{min(counts)} times"
+            notes.append(f"Seeds were validated {often}, so the target may have come sooner.")
+        return [*notes, *self.warnings]
 
     def _repr_html_(self) -> str:
         notes = " ".join(self._notes())
@@ -331,13 +347,15 @@ class Tuner:
 
     def __init__(self, entry: Contender, runner: TrialRunner) -> None:
         self.entry, self.runner = entry, runner
+        self.affordable: dict[int, int] = {}  # validations, by batch size
         self.seconds: dict[int, float] = {}  # of a step, by batch size
 
     def running(self, trials: int, seeds: int) -> Iterator[int]:
         """Tune, and then train the best on fresh seeds. Yields each chunk's count of trials."""
         entry = self.entry
         while settings := entry.next_settings(trials):
-            yield from self._collect([(setting, 0) for setting in settings], entry.tuning)
+            for wave in self._waves(settings):
+                yield from self._collect([(setting, 0) for setting in wave], entry.tuning)
         if best := entry.best:
             self.time_the_best()
             fresh = [(best.setting, seed + 1) for seed in range(seeds)]
@@ -352,10 +370,39 @@ class Tuner:
                 pace = float(np.median(entry.timings))
                 entry.finals = [replace(result, pace=pace) for result in entry.finals]
 
+    def _waves(self, settings: list[Setting]) -> list[list[Setting]]:
+        runner, low, high = self.runner, (len(settings) - 1) // 2, len(settings) // 2 + 1
+        if self.entry.tuning or self.entry.axis != "lr" or not low:
+            return [settings]
+        trials = [self._trial(setting, 0) for setting in settings]
+        family = runner.family(trials[0])
+        # As on a CPU, since the result must not depend on the workers' devices.
+        chunks = divide(family.task, trials, family.options, CPU, runner.memory)
+        if len(chunks) < len(trials) or len(trials[0].checkpoints) == 1:
+            return [settings]
+        return [settings[low:high], settings[:low] + settings[high:]]
+
+    def _trial(self, setting: Setting, seed: int) -> Trial:
+        """A trial with its checkpoints. Seed 0 is for tuning, and may get a cutoff."""
+        trial = self.runner.trial(with_group_rates(self.runner.config, setting), seed)
+        family, size = self.runner.family(trial), trial.batch_size
+        task, options, steps = family.task, family.options, family.options.checkpoints
+        look = steps[early(len(steps))]
+        if self.entry.goal.by == "score":
+            if size not in self.affordable:
+                known = examples_in(options.steps, task.train.resized(size), options.accumulate)
+                examples = np.fmin(known, options.steps * options.accumulate * size)
+                model = shaped_model(task, 0, CPU)
+                self.affordable[size] = affordable_validations(task, model, examples)
+            most = self.affordable[size]
+            steps = steps[:: -math.ceil(len(steps) / most)] if seed else [steps[-1], look][:most]
+        can_stop = not seed and look in steps and look < options.steps
+        cutoff = self.entry.cutoff(setting, look) if can_stop else None
+        return replace(trial, checkpoints=tuple(sorted(set(steps))), cutoff=cutoff)
+
     def _collect(self, plan: list[tuple[Setting, int]], into: list[TrialResult]) -> Iterator[int]:
         """Run settings at seeds, keeping `into` up to date and in the plan's order."""
-        earlier, config = len(into), self.runner.config
-        trials = [self.runner.trial(with_group_rates(config, each), seed) for each, seed in plan]
+        earlier, trials = len(into), [self._trial(setting, seed) for setting, seed in plan]
         for count in self.runner.running(trials):
             ended = zip(plan, trials, map(self.runner.outcome, trials), strict=True)
             into[earlier:] = [self._result(pair[0], t, end) for pair, t, end in ended if end]
@@ -370,7 +417,7 @@ class Tuner:
             if size not in self.seconds:
                 self.seconds[size] = measure_costs(self.runner, trial)[0]
             pace = self.seconds[size]
-        return TrialResult(setting, trial, outcome, family.options.checkpoints, pace)
+        return TrialResult(setting, trial, outcome, trial.checkpoints, pace)
 
 
 def _goal(task: Task, device: Device, options: Mapping[str, Any]) -> Goal:

@@ -96,7 +96,8 @@ def _kind(trial: Trial) -> tuple[Any, ...]:
     config = trial.config
     switches = repr(_switches(config))
     predicates = [id(group.match) for group in config.groups if callable(group.match)]
-    return trial.batch_size, type(config), bool(config.plateau), switches, *predicates
+    shared = trial.batch_size, trial.checkpoints
+    return shared, type(config), bool(config.plateau), switches, *predicates
 
 
 def divide(

@@ -6,6 +6,7 @@
 __all__ = ['Stack', 'T', 'over_lanes', 'LaneOptions', 'OtherMasks', 'Lanes', 'train_together']
 
 # %% ../../nbs/sweeps/lanes.ipynb #ad1f3d08
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -215,7 +216,7 @@ def train_together(
 ) -> list[Outcome]:
     """The outcomes of trials in lanes. It raises if the model or the rule cannot be vmapped."""
     lanes, numbers, scores = Lanes(task, trials, trial_options, device), [], []
-    checkpoints = set(trial_options.checkpoints if task.valid else ())
+    checkpoints = trial_options.checkpoints_of(trials[0]) if task.valid else []
     noting = Observer(lambda step, now: numbers.append(now))
     validating = at_steps(checkpoints, lambda: scores.append(lanes.evaluate()))
     observers = noting, validating, ticking(len(trials))
@@ -224,7 +225,9 @@ def train_together(
         train(lanes.trainer, range(trial_options.steps), *observers, take=lanes.step)
     rows = torch.stack([torch.as_tensor(n["loss"]) for n in numbers if "loss" in n], 1).tolist()
     names = scores[0] if scores else ()
-    return [
-        outcome_of(row, {n: [s[n][lane] for s in scores] for n in names}, "batched")
-        for lane, row in enumerate(rows)
-    ]
+    outcomes = []
+    for lane, (row, trial) in enumerate(zip(rows, trials, strict=True)):
+        curves = {name: [each[name][lane] for each in scores] for name in names}
+        whole = outcome_of(row, Outcome("finished", math.nan, curves, "", "batched", checkpoints))
+        outcomes.append(whole.as_for(checkpoints, trial.cutoff) or whole)
+    return outcomes

@@ -16,7 +16,7 @@ import warnings
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -43,7 +43,7 @@ from optexplore.sweeps.trials import (
     train_alone,
 )
 
-FORMAT, VERSION = "optexplore.sweep", 3
+FORMAT, VERSION = "optexplore.sweep", 4
 
 # %% ../../nbs/sweeps/store.ipynb #6f14fbb9
 def _spelt(value: object) -> str:
@@ -151,8 +151,11 @@ class TrialStore:
         found, stale = [], 0
         for trial in wanted:
             stamp, stored = self._stamp(trial), self.stored.get(key_of(trial), [])
-            found.append(next((each.outcome for each in stored if each.stamp == stamp), None))
-            stale += bool(stored) and found[-1] is None
+            current = [each.outcome for each in stored if each.stamp == stamp]
+            checkpoints = self.trial_options.checkpoints_of(trial)
+            answers = (outcome.as_for(checkpoints, trial.cutoff) for outcome in current)
+            found.append(next(filter(None, answers), None))
+            stale += bool(stored) and not current
         if stale:
             edited = f"The code or the data has changed since some trials in {self.folder} ran."
             warnings.warn(f"{edited} They are run again.", stacklevel=2)
@@ -187,7 +190,8 @@ class TrialStore:
         self.stored, self.is_checked = self._read_outcomes() if self.is_repeatable else {}, True
 
     def _stamp_old_ones(self, wanted: Sequence[Trial], device: torch.device) -> None:
-        old = [(t, s) for t in wanted for s in self.stored.get(key_of(t), []) if s.stamp is None]
+        whole = (replace(trial, cutoff=None) for trial in wanted)
+        old = [(t, s) for t in whole for s in self.stored.get(key_of(t), []) if s.stamp is None]
         if not old:
             return
         if self.old_ones_repeat or self._repeats(old, device):
@@ -232,9 +236,8 @@ class TrialStore:
         found, checker = dict[str, list[Stored]](), TypeAdapter(dict[str, Outcome])
         for file in sorted(self.folder.glob("trials-*.json")):
             try:
-                outcomes = checker.validate_python(records := json.loads(file.read_bytes()))
-                if not all(self._is_whole(o) for o in outcomes.values() if o.status == "finished"):
-                    raise ValueError("a finished trial lacks its results")
+                read = checker.validate_python(records := json.loads(file.read_bytes()))
+                outcomes = {key: self._checked(outcome) for key, outcome in read.items()}
                 for key in (key for key, end in outcomes.items() if not end.out_of_memory):
                     stored = Stored(outcomes[key], records[key].get("stamp"), file)
                     found.setdefault(key, []).append(stored)
@@ -242,11 +245,20 @@ class TrialStore:
                 warnings.warn(f"{file} is damaged. Its trials will be run again.", stacklevel=2)
         return found
 
-    def _is_whole(self, outcome: Outcome) -> bool:
-        names = ["loss", *self.made_for["metrics"]] if self.task.valid else []
-        lengths = {len(outcome.curves.get(name, ())) for name in names}
-        count = min(self.trial_options.steps, self.trial_options.evaluations)
-        return math.isfinite(outcome.train_loss) and lengths <= {count}
+    def _checked(self, outcome: Outcome) -> Outcome:
+        """Before version 4, a trial was validated at every checkpoint that it reached."""
+        reached = self.trial_options.checkpoints[: len(outcome.curves.get("loss", ()))]
+        steps, has_scores = outcome.validated or reached, outcome.status in ("finished", "stopped")
+        names = ["loss", *self.made_for["metrics"]] if self.task.valid and has_scores else []
+        is_whole = all(
+            len(outcome.curves.get(n, ())) == len(steps) for n in [*names, *outcome.curves]
+        )
+        if outcome.status == "finished":
+            ended = not names or steps[-1:] == [self.trial_options.steps]
+            is_whole = is_whole and ended and math.isfinite(outcome.train_loss)
+        if not is_whole:
+            raise ValueError("a trial lacks its results")
+        return replace(outcome, validated=steps)
 
     def _read_first_steps(self) -> dict[str, FirstSteps]:
         found = {}

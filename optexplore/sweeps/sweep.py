@@ -98,7 +98,8 @@ class Family:
 
 def _identity(trial: Trial) -> tuple[object, ...]:
     """Two classes or functions of the user's may have the same name."""
-    return key_of(trial), *(id(each) for each in code_in(trial.config) if callable(each))
+    code = (id(each) for each in code_in(trial.config) if callable(each))
+    return key_of(trial), trial.checkpoints, trial.cutoff, *code
 
 
 class TrialRunner:

@@ -34,7 +34,7 @@ class StepCosts:
 
     def seconds(self, optimizers: int, trials: int, steps: int, seeds: int) -> float:
         together = first_share(trials) if trials >= 3 else 0  # later rounds are mostly too small
-        one = steps * self.alone + min(20, steps) * self.validation
+        one = steps * self.alone + self.validation + min(self.validation, steps * self.alone / 5)
         return optimizers * one * (together * self.batched / self.alone + trials - together + seeds)
 
 

@@ -13,10 +13,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..analysis.curvature import Spectrum, spectrum
-from ..analysis.landscape import Landscape, Plane, looks_of, probe_among
-from ..analysis.planes import Trail, follow
-from ..analysis.probe import Data, Earlier, Subject, Trained
+from ..analysis.curvature import Sharpness, Spectrum, rough_sharpness, spectrum
+from ..analysis.landscape import Landscape, Plane, check_shared, looks_of, rough_grids
+from ..analysis.planes import Trail, follow, gather, quick_steps
+from ..analysis.probe import Data, Earlier, Probe, Subject, Trained
 from ..plots.style import Window
 from .server import Host, JobReport
 
@@ -63,6 +63,7 @@ class ExplorerReport(JobReport):
     landscape: Landscape | None = None
     finished: bool = False  # whether its grid is whole
     spectrum: Spectrum | None = None  # at the centre of that landscape
+    sharpness: Sharpness | None = None  # a rough one, until there is a spectrum
     wanted: LandscapeRequest | None = None  # the latest request
 
 # %% ../../nbs/worker/explorer.ipynb #807d5fe0
@@ -101,41 +102,86 @@ class ExplorerHost(Host):
     def _work(self) -> Iterator[None]:
         request = self.shown.wanted
         assert request is not None
+        at = request.plane
+        if self.plane and self.plane[0] != at:
+            self.plane = None  # its memory is needed for the next
+        probe = (
+            self.plane[1].probe if self.plane else Probe(self._centre(at), data=at.data, later=True)
+        )
+        check_shared(probe, at.ordered(self.runs)[1:])
+        grids = rough_grids(probe, at.samples)
+        sizes = [size for _, size in grids[1:]]
         if self.shown.request != request or not self.shown.finished:
-            yield from self._landscape(request)
+            for _ in self._landscapes(request, probe, grids):
+                yield
+                if self.wants_spectrum and not self.shown.sharpness:
+                    yield from self._rough_sharpness(probe, sizes[:1])
+            self.shown = replace(self.shown, finished=True)
         if self.wants_spectrum:
+            yield from self._rough_sharpness(probe, sizes)
             self.stage("Measuring the spectrum", 380)
-            at = request.plane
             found = spectrum(self._centre(at), at.samples, data=at.data)
             self.shown, self.wants_spectrum = replace(self.shown, spectrum=found), False
 
-    def _plane(self, at: PlaneRequest) -> Plane:
-        if self.plane is None or self.plane[0] != at:
-            self.plane = None  # its memory is needed for the next
-            runs = at.ordered(list(zip(self.runs, self.trails, strict=True)))
-            self.stage("Replaying the path", sum(run.step for run in self.runs) / 8)
-            trails = [follow(run, trail, 1 / len(runs)) for run, trail in runs]
+    def _rough_sharpness(self, probe: Probe, sizes: list[int]) -> Iterator[None]:
+        for size in sizes:
+            if not (last := self.shown.sharpness) or size > (last.samples or 0):
+                self.stage("Measuring a rough sharpness", 10)
+                found = replace(rough_sharpness(probe, size), vectors=[])
+                self.shown = replace(self.shown, sharpness=found)
+                yield
+
+    def _trails(self, at: PlaneRequest, outline: bool = False) -> list[Trail]:
+        runs = at.ordered(list(zip(self.runs, self.trails, strict=True)))
+        self.stage("Replaying the path", sum(run.step for run in self.runs) / 8)
+        if outline:
+            return [gather(run, trail, quick_steps(run, trail, run.step)) for run, trail in runs]
+        return [follow(run, trail, 1 / len(runs)) for run, trail in runs]
+
+    def _landscapes(
+        self, request: LandscapeRequest, probe: Probe, grids: list[tuple[int, int]]
+    ) -> Iterator[None]:
+        at, size = request.plane, request.size
+        how = at.seed, at.metric, at.batchnorm
+        for side, samples in grids:
+            pair, outline = probe.pair(samples), side < 7 and not self.plane
+            if self.plane:
+                plane = self.plane[1]
+            else:
+                trails = self._trails(at, outline)
+                plane = Plane(pair[0], at.directions, trails, *how, products=2 * side - 3)
+            self.stage("Evaluating a rough grid", side**2 + 4)
+            land = plane.rough(_window(request, plane), size, side, pair)
+            self._show(request, replace(land, explained=None) if outline else land)
+            yield
+        if not self.plane:
+            trails = self._trails(at)
             self.stage("Finding the plane", 2 * sum(map(len, trails)) + 30)
-            probe = probe_among(self._centre(at), at.ordered(self.runs)[1:], at.samples, at.data)
-            made = Plane(probe, at.directions, trails, at.seed, at.metric, at.batchnorm)
+            made = Plane(probe.resampled(at.samples), at.directions, trails, *how)
             made.compare_with(trails)
             self.plane = at, made
-        return self.plane[1]
-
-    def _landscape(self, request: LandscapeRequest) -> Iterator[None]:
-        at, span, size = request.plane, request.span, request.size
-        plane, window = self._plane(at), request.window or [(-span, span)] * 2
-        if request.window is None and at.directions == "pca":
-            ends = np.array(plane.around_paths())
-            window = (ends.mean(1, keepdims=True) + span * np.diff(ends) * [-0.5, 0.5]).tolist()
-        self.stage("Evaluating the grid", size**2 if request.exact else 6 * size)
-        for land in plane.refining([_rounded(*ends) for ends in window], size, request.exact):
-            if self.shown.request and self.shown.request.plane.centre != at.centre:
-                self.shown = replace(self.shown, spectrum=None)
-            named = replace(land, directions=(), step=at.step, runs=tuple(at.ordered(self.looks)))
-            self.shown = replace(self.shown, request=request, landscape=named, finished=False)
+        plane = self.plane[1]
+        expected = size**2 if request.exact else 6 * size
+        self.stage("Evaluating the grid", expected)
+        for land in plane.refining(_window(request, plane), size, request.exact):
+            self._show(request, land)
             yield
-        self.shown = replace(self.shown, finished=True)
+            self.doing, self.ticks, self.expected = "Evaluating the grid", land.evaluated, expected
+
+    def _show(self, request: LandscapeRequest, land: Landscape) -> None:
+        at = request.plane
+        if self.shown.request and self.shown.request.plane.centre != at.centre:
+            self.shown = replace(self.shown, spectrum=None, sharpness=None)
+        named = replace(land, directions=(), step=at.step, runs=tuple(at.ordered(self.looks)))
+        self.shown = replace(self.shown, request=request, landscape=named, finished=False)
+
+
+def _window(request: LandscapeRequest, plane: Plane) -> Window:
+    window = request.window or [(-request.span, request.span)] * 2
+    if request.window is None and plane.kind == "pca":
+        ends = np.array(plane.around_paths())
+        window = (ends.mean(1, keepdims=True) + request.span * np.diff(ends) * [-0.5, 0.5]).tolist()
+    return [_rounded(*ends) for ends in window]
 
 
 def _rounded(low: float, high: float) -> list[float]:

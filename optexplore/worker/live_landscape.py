@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ..aliases import Floats
 from ..analysis import planes
-from ..analysis.landscape import Plane
+from ..analysis.landscape import Plane, rough_grids
 from ..analysis.probe import Earlier, Probe
 from ..optim.describing import call
 from ..plots.style import Spec
@@ -85,8 +85,8 @@ def _along(track: Track, steps: Sequence[int] | Floats) -> Floats:
 class PathMap:
     """A plane through step `centre` of the active branch, when the branches stood at `ends`."""
 
-    def __init__(self, tree: BranchTree, last: "PathMap | None" = None) -> None:
-        self.tree, self.active = tree, tree.branch
+    def __init__(self, tree: BranchTree, last: "PathMap | None" = None, level: int = 0) -> None:
+        self.tree, self.active, self.level = tree, tree.branch, level
         first = tree.branch
         self.ends = {each: last_mapped_step(each) for each in [first, *tree.family()]}
         calm = [calm_step(each) for each in self.ends]
@@ -106,9 +106,13 @@ class PathMap:
     def fill(self) -> Iterator[None]:
         """Evaluate the grid as `land`, coarse at first."""
         started = time.process_time()
-        for land in self.plane.refining(self.window.tolist(), GRID, most=POINTS):
-            self.land = land
+        if self.side:
+            self.land = self.plane.rough(self.window.tolist(), GRID, self.side, self.samples)
             yield
+        else:
+            for land in self.plane.refining(self.window.tolist(), GRID, most=POINTS):
+                self.land = land
+                yield
         self.seconds = time.process_time() - started
 
     def paths(self) -> list[Spec]:
@@ -138,12 +142,16 @@ class PathMap:
         if len(self.tree.branches) > 1 and self.active in self.tree.branches:
             place += f" of “{self.tree.names(short=True)[self.active]}”"
         held = f"{share} of the path" if len(self.ends) == 1 else f"at least {share} of each path"
-        caption = f"Loss on {self.land.samples:,} examples, on a plane through {place}. "
-        caption += f"It holds {held} up to step {max(self.ends.values()):,}."
+        land, loss = self.land, "Rough: loss" if self.land.rough else "Loss"
+        caption = f"{loss} on {land.samples:,} examples, on a plane through {place}. "
+        if self.outline:
+            caption += "Paths are drawn through only a few steps."
+        else:
+            caption += f"It holds {held} up to step {max(self.ends.values()):,}."
         if self.plane.lens:
             caption += " Far ground is drawn compressed."
-        if self.land.error > 0.1:
-            caption += f" Colours may be {self.land.error:.0%} of the scale out."
+        if land.error > (0 if land.rough else 0.1):
+            caption += f" Colours may be {min(1, max(0.01, land.error)):.0%} of the scale out."
         return caption
 
     def code(self, names: dict[LiveBranch, str]) -> str:
@@ -157,20 +165,26 @@ class PathMap:
         if self.plane.lens:
             view["lens"] = self.plane.lens
         made = call("ox.landscape", "paths", repr("balanced"), **options, **view)
-        return f"paths = [{', '.join(runs)}]\nland = {made}"
+        note = "# The map on screen is rough. This gives the whole.\n" if self.land.rough else ""
+        return f"{note}paths = [{', '.join(runs)}]\nland = {made}"
 
     def _find_plane(self, calm: list[int]) -> Plane:
         first = self.active
         room = planes.room_for(first.run.model, 1 / len(self.ends))
         planes.gather(first.run, first.trail, [self.ends[first]])
         known = {each: dict(each.trail) for each in self.ends}  # which training would prune
-        probe, trails = Probe(Earlier(first.run, self.centre), SAMPLES), []
+        probe, trails = Probe(Earlier(first.run, self.centre), later=True), []
+        self.side, size = [*rough_grids(probe, SAMPLES)[self.level :], (0, SAMPLES)][0]
+        self.samples = probe.pair(size) if self.side else [probe.resampled(size)]
+        probe, self.outline = self.samples[0], False
         for each, end in self.ends.items():
             wanted = planes.path_steps(end, room, each.run.earliest)
             if isinstance(each, ScriptBranch):
                 wanted = sorted({*map(each.near, wanted), end})
             if each.run.task.train.limit:  # it cannot be replayed
                 wanted = [step for step in wanted if step in known[each]]
+            elif self.side in (3, 5) and len(set(wanted) - known[each].keys()) > 2:
+                wanted, self.outline = planes.quick_steps(each.run, known[each], end), True
             trails.append(planes.gather(each.run, known[each], wanted))
             each.trail = trails[-1] | {at: stop for at, stop in each.trail.items() if at > end}
         return Plane(probe, "balanced", trails, lens=_calm_radius(probe, trails, calm))

@@ -4,20 +4,20 @@
 
 # %% auto #0
 __all__ = ['PANELS', 'Picture', 'placeholder', 'failed', 'Panel', 'NoPanel', 'LayersPanel', 'logged_columns', 'LoggedPanel',
-           'PredictionsPanel', 'SharpnessPanel', 'LandscapePanel', 'RateFinderPanel', 'cure_of', 'DiagnosisPanel',
-           'panel_for']
+           'PredictionsPanel', 'Reading', 'SharpnessPanel', 'LandscapePanel', 'RateFinderPanel', 'cure_of',
+           'DiagnosisPanel', 'panel_for']
 
 # %% ../../nbs/worker/panels.ipynb #5e0a3a36
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
 from ..analysis import planes
-from ..analysis.curvature import Sharpness, sharpness
-from ..analysis.probe import Earlier
+from ..analysis.curvature import Sharpness, rough_sharpness, sharpness_on
+from ..analysis.probe import Earlier, Probe, trainer_of
 from ..diagnosis.experiments import Experiment
 from ..errors import OptexploreError
 from ..plots.landscapes import framed, map_traces, solid
@@ -137,6 +137,15 @@ class PredictionsPanel(Panel):
         return Picture(*drawn, caption=f"The model's predictions at step {step:,}.")
 
 # %% ../../nbs/worker/panels.ipynb #00f45fe2
+class Reading(NamedTuple):
+    """One point of the sharpness curve."""
+
+    value: float
+    limit: float
+    level: int  # each has four times the examples of the last
+    rough: str  # how far to trust it, if it is rough
+
+
 class SharpnessPanel(Panel):
     """The sharpness of the active branch, as its optimizer sees it."""
 
@@ -150,24 +159,38 @@ class SharpnessPanel(Panel):
     def preconditioned(self) -> bool:
         return self.branch.run.config.preconditioned
 
+    @property
+    def readings(self) -> dict[int, Reading]:
+        return cast(dict[int, Reading], self.branch.sharpness)
+
     def due(self, running: bool) -> bool:
-        return self._next_step(running) is not None
+        return self._next(running) is not None
 
     def measure(self) -> Iterator[object]:
-        run, step = self.branch.run, self._next_step(running=False) or 0
+        run, (step, level) = self.branch.run, self._next(running=False) or (0, 0)
         self.measured_at, as_of = run.step, AsOf(lambda: self.branch.run.timeline.applied)
-        self.as_of = None
-        top = self.latest = sharpness(
-            Earlier(run, step),
-            samples=SAMPLES,
-            preconditioned=self.preconditioned,
-            start=self.latest,
-            most_products=60,
-        )
-        self.branch.sharpness[step], self.as_of = (float(top.values[0]), top.limit or np.nan), as_of
+        self.as_of, there = None, Earlier(run, step)
+        probe, trainer = Probe(there, later=True), trainer_of(there)
+        how = trainer, self.preconditioned, self.latest
+        if sizes := probe.rough_sizes(SAMPLES)[level:]:
+            top = rough_sharpness(probe, sizes[0], *how)
+        else:
+            top = sharpness_on(probe.resampled(SAMPLES), *how, most_products=60)
+        self.latest, self.as_of, doubt = top, as_of, repr(top) if sizes else ""
+        self.readings[step] = Reading(float(top.values[0]), top.limit or np.nan, level, doubt)
         yield top
 
-    def _next_step(self, running: bool) -> int | None:
+    def _next(self, running: bool) -> tuple[int, int] | None:
+        """The step to measure, and the level."""
+        if (step := self._new_step(running)) is not None:
+            return step, 1 if self.latest else 0
+        branch, rough = self.branch, [step for step, each in self.readings.items() if each.rough]
+        rough = [step for step in rough if step == branch.run.step or not branch.can_go_on]
+        if running or self.failure or not rough:
+            return None
+        return max(rough), self.readings[max(rough)].level + 1
+
+    def _new_step(self, running: bool) -> int | None:
         branch, run = self.branch, self.branch.run
         moved = abs(run.step - self.measured_at) > (run.steps // 400 if running else 0)
         if (moved or (self.as_of and not self.as_of.current)) and run.status != "diverged":
@@ -187,25 +210,36 @@ class SharpnessPanel(Panel):
         if not self.branch.sharpness:
             soon = "appears here as the run trains, beside the optimizer's stability limit."
             return placeholder(f"{name} {soon}")
-        rows = [(step, *pair) for step, pair in sorted(self.branch.sharpness.items())]
-        steps, values, limits = np.array(rows).T
+        rows = [
+            (step, r.value, r.limit, bool(r.rough)) for step, r in sorted(self.readings.items())
+        ]
+        steps, values, limits, rough = np.array(rows).T
+        line, sure, remarks = self.branch.line, rough == 0, []
         traces = [
-            curve(steps, values, name, self.branch.line, mode="lines+markers", marker={"size": 4}),
+            curve(steps[sure], values[sure], name, line, mode="lines+markers", marker={"size": 4}),
             curve(steps, limits, "stability limit", {"color": INK, "dash": "dash"}),
         ]
         caption = f"The top eigenvalue of {matrix}: {values[-1]:.3g} at step {steps[-1]:,.0f}, "
         caption += f"on up to {SAMPLES} examples. "
+        if doubt := self.readings[int(steps[-1])].rough:
+            caption = f"Step {steps[-1]:,.0f}: {doubt} "
+        if rough.any():
+            rings = {"size": 8, "symbol": "circle-open", "color": line["color"]}
+            traces.append(
+                curve(steps[~sure], values[~sure], "rough", line, mode="markers", marker=rings)
+            )
+            remarks.append("rings: rough")
         if np.isfinite(limits).any():
-            name += " · dashed: stability limit"
+            remarks.append("dashed: stability limit")
             caption += "The limit is a full-batch result; "
             caption += "with small batches, sharpness settles below it."
         else:
             caption += "Theory gives no stability limit for this optimizer."
-        if self.latest and not self.latest.converged:
+        if self.latest and not (self.latest.converged or doubt):
             caption += " The latest value did not converge."
         if self.as_of and not self.as_of.current:
             caption += " Out of date: the settings have changed since."
-        axes = stacked([(name, "log", 1)])
+        axes = stacked([(f"{name} · {', '.join(remarks)}" if remarks else name, "log", 1)])
         axes["xaxis"]["range"] = [0, 1.02 * max(steps[-1], self.branch.step)]
         return Picture(traces, axes, caption=caption)
 
@@ -217,25 +251,35 @@ class LandscapePanel(Panel):
     camera: Spec | None = None
     mapped: object = None  # the state of the branches when the latest map was begun
     not_before = 0.0
+    can_refine = False
 
     def due(self, running: bool) -> bool:
         long_enough = max(each.run.step for each in self.tree.family()) > 2
         too_soon = running and time.monotonic() < self.not_before
-        return long_enough and not too_soon and self.mapped != self._state()
+        return (
+            long_enough
+            and not too_soon
+            and (self.mapped != self._state() or (self.can_refine and not running))
+        )
 
     def measure(self) -> Iterator[object]:
+        last = self.map = self._family_map()
+        level = last.level + 1 if last and last.active is self.tree.branch else 0
+        if self.mapped != self._state():
+            level = min(level, 2) if self.tree.cursor is None else 0
         self.mapped, self.not_before = self._state(), time.monotonic() + 0.8
-        self.map = self._family_map()
+        self.can_refine = False
         try:
-            new = PathMap(self.tree, self.map)
+            new = PathMap(self.tree, last, level)
         except OptexploreError as error:
             if error.field == "directions":  # the paths lie on one line: the last map will do
                 return
             raise
         for _ in new.fill():
-            self.map = self.map or new  # the first map is shown while it is still coarse
+            if not self.map or self.map.side:  # it is shown while it is still coarse
+                self.map = new
             yield None
-        self.map = new
+        self.map, self.can_refine = new, bool(new.side)
 
     def picture(self, view: str) -> Picture:
         if (shown := self._family_map()) is None:
