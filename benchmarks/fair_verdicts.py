@@ -4,6 +4,7 @@ The twin has every rate multiplied by a constant, so perfect tuning would make t
 and any winner is false. With the argument `momentum`, that is searched beside the rate, as in the
 arena. With `noisy`, the problems are short, noisy regressions.
 With `clear`, it runs contests whose answer is known instead.
+Add `alone` to train trials one at a time, as a large model's are, so that more are stopped early.
 """
 
 import itertools
@@ -15,6 +16,7 @@ from timing import header, report
 from torch import nn
 
 import optexplore as ox
+from optexplore.sweeps.dispatch import WORTH_BATCHING
 
 BUDGETS = (6, 8, 16)
 MULTIPLIERS = (3, 0.3, 1.7, 12, 0.07)
@@ -41,7 +43,7 @@ def twins(search: list[str]) -> None:
     tasks = [regression(), *map(ox.task, ("digits-mlp", "spirals", "digits-cnn"))]
     cosine = ox.Cosine(warmup=0.1)
     configs = [ox.Adam(), ox.SGD(), ox.SGD(momentum=0.9), ox.RMSprop(), ox.AdamW(schedule=cosine)]
-    wins = dict.fromkeys(BUDGETS, 0)
+    wins, stopped = dict.fromkeys(BUDGETS, 0), []
     for trials, (row, task), (column, config) in itertools.product(
         BUDGETS, enumerate(tasks), enumerate(configs)
     ):
@@ -49,9 +51,11 @@ def twins(search: list[str]) -> None:
         result = ox.compare(
             task, {"it": config, "twin": twin}, trials, 150, search=search, progress=False
         )
+        stopped += [r.outcome.status == "stopped" for e in result.entries for r in e.tuning]
         if result.winner:
             wins[trials] += 1
             print(f"{trials} trials, {task.name}, {twin!r}: {result.verdict}", flush=True)
+    print(f"{sum(stopped)} of {len(stopped)} tuning trials were stopped.")
     each = len(tasks) * len(configs)
     print(", ".join(f"{count} of {each} at {trials} trials" for trials, count in wins.items()))
     report("false winners, %", 100 * sum(wins.values()) / (each * len(BUDGETS)), at_most=5)
@@ -93,6 +97,9 @@ def clear() -> None:
 
 header()
 warnings.simplefilter("ignore")
+if "alone" in sys.argv:
+    sys.argv.remove("alone")
+    WORTH_BATCHING["cpu"] = 0
 if sys.argv[1:] == ["clear"]:
     clear()
 elif sys.argv[1:] == ["noisy"]:

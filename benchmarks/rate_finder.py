@@ -2,7 +2,8 @@
 
 Each rate trains for 300 steps at a constant rate, and is judged by its validation loss. The sweep
 is half-decade steps from 0.0001 to 3, or 0.001 to 0.1 for fashion-resnet.
-Both sides use seeds that the range test did not.
+Both sides use seeds that the range test did not. The last column is for the short test, which
+slow models get.
 """
 
 import sys
@@ -23,7 +24,8 @@ def final_loss(task: ox.Task, config: ox.OptimizerConfig, seeds: range) -> float
 header()
 # fashion-resnet takes a quarter of an hour on a CPU, so it is run only when named.
 print(
-    "| Task | Optimizer | Suggested | Its loss | Best swept | Its loss | Share of the best fall |"
+    "| Task | Optimizer | Suggested | Its loss | Best swept | Its loss |",
+    "Share of the best fall | Short test |",
 )
 for name in sys.argv[1:] or ["digits-mlp", "digits-cnn", "spirals", "text-transformer"]:
     task = ox.task(name)
@@ -36,8 +38,11 @@ for name in sys.argv[1:] or ["digits-mlp", "digits-cnn", "spirals", "text-transf
         swept = {r: final_loss(task, config.replace(lr=r), seeds) for r in rates}
         best = min(swept, key=swept.get)
         share = (start - ours) / (start - swept[best])
+        short = ox.lr_find(task, config, short=True).suggestion
+        quick = (start - final_loss(task, config.replace(lr=short), seeds)) / (start - swept[best])
         cells = (rate, ours, best, swept[best])
         print(
-            f"| `{name}` | {label} | {' | '.join(f'{c:.3g}' for c in cells)} | {share:.1%} |",
+            f"| `{name}` | {label} | {' | '.join(f'{c:.3g}' for c in cells)} |",
+            f"{share:.1%} | {quick:.1%} |",
             flush=True,
         )

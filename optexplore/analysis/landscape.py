@@ -97,8 +97,9 @@ class Landscape:
         if surface:
             traces, frame = solid(self.x, self.y, self.loss, paths, names, maximize=self.maximize)
         else:
-            for path in (path for path in paths if "loss" in path):  # a rough one's has none
-                facts = np.stack([path.pop(name) for name in ("step", "loss", "plane_loss")], 1)
+            for path in paths:
+                unknown, columns = np.nan * path["x"], ("step", "loss", "plane_loss")
+                facts = np.stack([path.pop(name, unknown) for name in columns], 1)
                 path |= {"customdata": facts, "hovertemplate": _TRUTH}
             ground = map_traces(self.x, self.y, self.loss, self.metric, maximize=self.maximize)
             traces, frame = with_paths((ground, framed(self.x, self.y, names[:2])), paths)

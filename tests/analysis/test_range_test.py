@@ -6,6 +6,7 @@ from tasks import X, Y
 from torch import nn
 
 import optexplore as ox
+from optexplore.analysis import probe
 from optexplore.analysis.range_test import fastai_suggestions
 
 
@@ -24,6 +25,22 @@ def test_the_suggestion_trains_nearly_as_well_as_a_sweeps_best(config):
     )
     assert accuracy(found.suggestion) > max(map(accuracy, np.logspace(-3, 0, 7))) - 0.02
     assert {trace.name for trace in found.plot().data} >= {"valley", "steep", "minimum", "slide"}
+
+
+def test_a_slow_model_gets_a_good_rate_for_the_work_of_60_steps(monkeypatch):
+    monkeypatch.setitem(probe.SLOW_BYTES, "cpu", 0)
+    task, passes = ox.task("digits-mlp"), []
+
+    def count(layer, inputs, output):  # a backward pass costs two forward ones
+        if isinstance(layer, nn.Sequential):
+            passes.append(len(output) * (3 if output.requires_grad else 1))
+
+    with nn.modules.module.register_module_forward_hook(count):
+        found = ox.lr_find(task, "adamw", device="cpu")
+    assert "short test" in repr(found) and 0 < sum(passes) <= 60 * 3 * task.batch_size
+    rates = [found.suggestion, *np.logspace(-3, -1, 5)]
+    falls = np.log(10) - ox.sweep(task, "adamw", {"lr": rates}, 150).table.valid_loss
+    assert falls[0] > 0.97 * falls.max()
 
 
 def test_a_trained_model_gets_no_suggestion_and_a_reason():

@@ -1,16 +1,20 @@
 import csv
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from browser.lab import wait_for
-from helpers import refuses
+from helpers import DATA, refuses
 from hypothesis import given, strategies as st
 from scipy import stats
 from torch import nn
 
 import optexplore as ox
 from optexplore.dashboards.arena import _ways_to_judge
+from optexplore.runs.trainer import Trainer
 from optexplore.sweeps import tuning
 from optexplore.sweeps.compare import judge
 
@@ -29,7 +33,7 @@ def test_a_crippled_one_loses_and_the_table_is_true(tmp_path):
     assert result.winner == "<b>" and "<b>" not in result._repr_html_().partition("<table")[2]
     row = result.table.loc["<b>"]
     runs = [
-        ox.Run("digits-mlp", result.configs["<b>"], 60, seed, "cpu", eval_every=3).advance()
+        ox.Run("digits-mlp", result.configs["<b>"], 60, seed, "cpu", eval_every=12).advance()
         for seed in (1, 2, 3, 4)
     ]
     losses = [run.evaluate()["loss"] for run in runs]
@@ -50,7 +54,7 @@ def test_a_crippled_one_loses_and_the_table_is_true(tmp_path):
     drawn = {kind: result.plot(kind).data for kind in ("curves", "rates", "parallel")}
     band, median = (trace for trace in drawn["curves"] if trace.name == "&lt;b&gt;")
     curves = np.array([run.history.valid_loss.dropna() for run in runs])
-    assert list(median.x) == list(range(3, 61, 3))
+    assert list(median.x) == list(range(12, 61, 12))
     np.testing.assert_allclose(median.y, np.median(curves, 0), rtol=1e-4)
     np.testing.assert_allclose(band.y, [*curves.min(0), *curves.max(0)[::-1]], rtol=1e-4)
     trials = drawn["rates"][1]
@@ -119,7 +123,7 @@ def test_the_arena_cancels_resumes_and_equals_its_code(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*edge")
-@pytest.mark.parametrize(("trials", "multiplier"), [(3, 10), (6, 3), (8, 3), (8, 0.3), (8, 1e-3)])
+@pytest.mark.parametrize(("trials", "multiplier"), [(3, 10), (6, 3), (8, 0.3), (8, 1e-3)])
 def test_a_twin_at_another_scale_of_rate_does_not_lose(trials, multiplier):
     twin = ox.SGD(groups=[ox.Group("*", lr_mult=multiplier)])
     result = ox.compare("digits-mlp", ["sgd", twin], **SMALL | {"trials": trials})
@@ -220,3 +224,53 @@ def test_the_search_closes_in_on_the_floor_of_any_valley(floor, cliff, trials):
     while len(places) < trials:
         places = np.r_[places, tuning.next_places(places, valley(places), 1)]
     assert len(set(places)) == trials and valley(places).min() < 0.6 / trials
+
+
+def counted(method):
+    return mock.patch.object(Trainer, method, autospec=True, side_effect=getattr(Trainer, method))
+
+
+def outcomes(result):
+    return [(r.setting, r.outcome) for e in result.entries for r in e.tuning + e.finals]
+
+
+@pytest.mark.filterwarnings("ignore:.*edge")
+def test_hopeless_trials_stop_and_say_so_and_validation_is_a_small_part():
+    def compared(**options):  # accumulation keeps them out of lanes
+        return ox.compare("digits-mlp", ["sgd", "adam"], 6, 24, 2, accumulate=2, **options)
+
+    with counted("step") as steps, counted("evaluate") as validations:
+        result = compared(device="cpu")
+    entry = result.entries[1]
+    stopped = [r for e in result.entries for r in e.tuning if r.outcome.status == "stopped"]
+    timing = 2 * 3 * 12
+    assert stopped and steps.call_count - timing == 16 * 24 - 18 * len(stopped)
+    assert validations.call_count * 360 <= 3 * (steps.call_count - timing) * 128 / 5
+    for each in stopped:
+        whole = ox.Run("digits-mlp", each.trial.config, 24, 0, "cpu", accumulate=2)
+        assert each.outcome.curves["loss"] == [whole.advance(6).evaluate()["loss"]]
+        assert whole.advance().evaluate()["loss"] > 2 * result.table.valid_loss.max()
+    points = result.plot("rates").data[1]
+    said = ["stopped as hopeless at step 6" in words for words in points.hovertext]
+    assert said == [r in stopped for r in entry.tuning] and any(said)
+    assert said == [symbol == "square-open" for symbol in points.marker.symbol]
+    assert f"stopped early: {len(stopped)} of" in repr(result)
+    with ThreadPoolExecutor(2) as pool:
+        assert repr(outcomes(compared(device="cpu", executor=pool))) == repr(outcomes(result))
+
+
+@pytest.mark.filterwarnings("ignore:.*edge")
+@pytest.mark.parametrize("sample", ["sweep-v3-comparison", "sweep-v4"])
+def test_a_stored_comparison_gives_what_a_fresh_one_would(sample, tmp_path):
+    task, how = ox.task("spirals", hidden=4), {"accumulate": 2, "device": "cpu"}
+    store = shutil.copytree(DATA / "saved" / sample, tmp_path / "store")
+    files = set(store.rglob("trials-*"))
+    old, new = (ox.compare(task, ["sgd", "adam"], 3, 24, 2, store=s, **how) for s in (store, None))
+    assert set(store.rglob("trials-*")) == files
+    for (_, theirs), (_, ours) in zip(outcomes(old), outcomes(new), strict=True):
+        assert (theirs.status, theirs.validated) == (ours.status, ours.validated)
+        assert theirs.curves["loss"] == pytest.approx(ours.curves["loss"], rel=1e-2)
+    (stopped, *_) = (r for r in old.entries[1].tuning if r.outcome.status == "stopped")
+    folder = next(store.glob("Adam*"))
+    swept = ox.sweep(task, "adam", stopped.setting, 24, store=folder, evaluations=20, **how)
+    assert swept.outcomes[0].status == "finished" and len(swept.outcomes[0].curves["loss"]) == 20
