@@ -81,6 +81,20 @@ class Landscape:
         stem = stem or f"{self.kind} direction"
         return f"{stem} 1", f"{stem} 2"
 
+    @property
+    def error_in_words(self) -> str:
+        if math.isnan(self.error):
+            return "error not yet measured"
+        rounded = f"about {100 * self.error:.2g}%" if self.error < 0.99 else "over 99%"
+        return f"error {rounded}" if self.rough else f"error {self.error:.2%}"
+
+    def marked(self, frame: Spec) -> Spec:
+        """A layout that says so if this is rough, since a saved picture has no caption."""
+        place = {"xref": "paper", "yref": "paper", "x": 0.01, "y": 0.99, "showarrow": False}
+        look = {"xanchor": "left", "yanchor": "top", "bgcolor": "white", "font": {"color": "#222"}}
+        note = {"text": f"Rough: {self.error_in_words}", **place, **look}
+        return frame | {"annotations": [note]} if self.rough else frame
+
     def lines(self) -> list[Spec]:
         """Each run's path as arrays, with a name and a line style."""
         runs = [] if self.paths is None else [path for _, path in self.paths.groupby("run")]
@@ -108,12 +122,7 @@ class Landscape:
         return to_figure(traces, frame | {"title": words, "margin": frame["margin"] | {"t": 64}})
 
     def __repr__(self) -> str:
-        error = "error not yet measured" if math.isnan(self.error) else f"error {self.error:.2%}"
-        if self.rough and not math.isnan(self.error):
-            error = (
-                f"error about {100 * self.error:.2g}%" if self.error < 0.99 else "error over 99%"
-            )
-        facts = [f"{self.evaluated:,} of {self.loss.size:,} points evaluated", error]
+        facts = [f"{self.evaluated:,} of {self.loss.size:,} points evaluated", self.error_in_words]
         if lost := np.isinf(self.loss).sum():
             facts.append(f"{lost:,} overflowed")
         if self.explained is not None:

@@ -190,7 +190,7 @@ class LandscapeExplorer(JobDashboard[ExplorerHost, ExplorerReport]):
         if land is None or request is None:
             return
         if (
-            state := (request, land.loss.tobytes(), land.samples, self.view_menu.value)
+            state := (request, land.loss.tobytes(), repr(land), self.view_menu.value)
         ) != self._drawn:
             self._drawn = state
             self._draw_landscape(land, repr((request.plane, request.window, request.span)))
@@ -240,13 +240,12 @@ class LandscapeExplorer(JobDashboard[ExplorerHost, ExplorerReport]):
     def _draw_landscape(self, land: Landscape, view: str) -> None:
         paths, names, grid = land.lines(), land.axis_names, (land.x, land.y, land.loss)
         if self.view_menu.value == "3-D":
-            self.map.show(
-                *solid(*grid, paths, (*names, land.metric), maximize=land.maximize), "3-D"
-            )
+            surface, frame = solid(*grid, paths, (*names, land.metric), maximize=land.maximize)
+            self.map.show(surface, land.marked(frame), "3-D")
             self.map.draw()
         else:
             ground = map_traces(*grid, land.metric, maximize=land.maximize)
-            self.map.show(ground, framed(land.x, land.y, names), view)
+            self.map.show(ground, land.marked(framed(land.x, land.y, names)), view)
             starts = list({(float(path["x"][0]), float(path["y"][0])) for path in paths})
             self.map.draw(paths=paths, rings=[[0, 0]], starts=starts, map=True, named=True)
         if paths and "loss" not in paths[0]:

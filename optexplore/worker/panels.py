@@ -300,11 +300,13 @@ class LandscapePanel(Panel):
             drawn = [path for path in paths if not path["faint"]]
             traces, axes = solid(land.x, land.y, land.loss, drawn, ("", "", "loss"), True, ceiling)
             self.camera = axes["scene"]["camera"] = self.camera or axes["scene"]["camera"]
-            return Picture(traces, axes, caption=f"{caption} Paths are laid on the surface.")
+            return Picture(
+                traces, land.marked(axes), caption=f"{caption} Paths are laid on the surface."
+            )
         start = shown.tracks.get(root, {}).get(0, points[0].tolist())
         moving = {"paths": paths, "starts": [start], "map": True, "named": True}
         ground = map_traces(land.x, land.y, land.loss, "loss", ceiling)
-        return Picture(ground, framed(window[0], window[1], None), moving, caption)
+        return Picture(ground, land.marked(framed(window[0], window[1], None)), moving, caption)
 
     def _family_map(self) -> PathMap | None:
         """The last map, unless that is of another script's model."""
