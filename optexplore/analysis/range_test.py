@@ -186,16 +186,18 @@ class RateFinder:
                 break
         return falls
 
-    def few_falls(self, top: float, first: float, steps: int) -> dict[float, float]:
-        """`falls` in half decades, filled in between. It ends once the best is not the lowest."""
-        rates, falls = list[float](), list[float]()
+    def few_falls(self, top: float, first: float, steps: int) -> tuple[dict[float, float], float]:
+        """`falls` in half decades, filled in between, and the share of the best that came early."""
+        rates, falls, halfway = list[float](), list[float](), list[float]()
         while len(rates) < 3 or (len(rates) < 6 and falls[-1] >= max(falls)):
             rates.append(top / 10 ** (len(rates) / 2))
-            (end,) = self.curve(np.full(steps, rates[-1]), 0, every=steps)
-            falls.append(max(0.0, float(np.nan_to_num(first - end))))
+            losses = self.curve(np.full(steps // 2 * 2, rates[-1]), 0, every=steps // 2)
+            for into, fall in zip((halfway, falls), np.nan_to_num(first - losses), strict=True):
+                into.append(max(0.0, float(fall)))
         between = np.geomspace(rates[-1], top, 5 * len(rates) - 4)
         filled = np.interp(np.log(between), np.log(rates[::-1]), falls[::-1])
-        return {float(f"{rate:.2g}"): fall for rate, fall in zip(between, filled, strict=True)}
+        early = halfway[int(np.argmax(falls))] / (max(falls) or 1)
+        return {float(f"{r:.2g}"): fall for r, fall in zip(between, filled, strict=True)}, early
 
     def test(self, rates: Floats, seeds: int) -> RangeTest:
         """A curve for each seed, and what they suggest."""
@@ -210,7 +212,7 @@ class RateFinder:
             return RangeTest(None, None, reason, *curves)
         top, first = np.median(rates[np.nanargmin(losses, 1)]), losses[:, 0].mean()
         if self.short:
-            falls = self.few_falls(top, first, round(0.6 * len(rates)))
+            falls, early = self.few_falls(top, first, round(0.6 * len(rates)))
         else:
             falls = self.falls(1.5 * top, first, len(rates))
         if (best := max(falls.values())) <= least * abs(first):
@@ -219,7 +221,7 @@ class RateFinder:
         useful = [rate for rate, fall in falls.items() if fall >= USEFUL * best]
         suggestion = min(rate for rate, fall in falls.items() if fall >= NEARLY * best)
         if self.short:
-            caution = np.interp(falls[min(falls)] / best, [0.25, 0.5], [1 / 3, 1])
+            caution = np.interp(early, [0.55, 0.75], [1 / 3, 1])
             useful.append(suggestion := float(f"{caution * suggestion:.2g}"))
         return RangeTest(suggestion, (min(useful) / 1.4, max(useful) * 1.4), "", *curves)
 
