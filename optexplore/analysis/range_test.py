@@ -34,7 +34,7 @@ from optexplore.plots.style import (
 )
 from ..problems.models import resting_layers
 from ..problems.randomness import derive, reseed
-from ..problems.task import Task, without_gradients
+from ..problems.task import without_gradients
 from ..progress import counting, tick
 from ..runs.devices import uncompiled
 from ..runs.loop import Observer, has_exploded, train
