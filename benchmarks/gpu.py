@@ -67,10 +67,9 @@ def sweeps(device: str, steps: int, rounds: int) -> None:
 def recording(task: Any, device: str, steps: int, rounds: int, folder: str) -> None:
     """What a recorder costs in time and memory, once it has started."""
     train, times, peaks = plain_loop(task, device, steps), {}, {}
-    for name in ("before", "recorded", "after"):
-        with (
-            ox.record(folder=folder, steer=True) if name == "recorded" else contextlib.nullcontext()
-        ):
+    for name in ("before", "recorded", "rescued", "after"):
+        recorder = partial(ox.record, folder=folder, steer=True, rescue=name == "rescued")
+        with contextlib.nullcontext() if name in ("before", "after") else recorder():
             train()
             if device != "cpu":
                 torch.cuda.reset_peak_memory_stats()
@@ -80,6 +79,7 @@ def recording(task: Any, device: str, steps: int, rounds: int, folder: str) -> N
     print(f"a plain step takes {1000 * plain / steps:.1f} ms")
     print(f"peak memory on the card: {peaks['after']:,} bytes, and recorded {peaks['recorded']:,}")
     report(f"{task.name}, recorded time over plain", times["recorded"] / plain, at_most=1.05)
+    print(f"with the rescue, which waits at each update: {times['rescued'] / plain:.3g}")
 
 
 def replaying(device: str, steps: int, folder: str) -> None:

@@ -312,11 +312,12 @@ class Search:
         cured = {*self.cured, *(each.name for each in self.found)}
         if cause.name.startswith("lr-"):  # the rate is now of our choosing
             cured |= {"lr-too-high", "lr-too-low"}
-        case, finding = Case(experiment.run, self.case.seconds), self.found[cause]
+        case, finding = Case(experiment.run, self.case.seconds, is_ours=True), self.found[cause]
         further = self.further = Search(case, self.say, cured, self.depth + 1)
         self.found[cause] = replace(finding, confirmed=finding.confirmed and finding.is_proved)
         if further.depth < DEEPEST and not self.case.forks.is_slow:
             self.say("Looking for a second fault in the cured run.")
+            self.case.make_room(but=experiment.run)
             further.run()
         elif 1 - case.curve.last / self.case.chance > WELL:  # its last loss is all that we go by
             further.health.evidence.append("It learns.")
@@ -450,7 +451,8 @@ def diagnose(
             if isinstance(subject, Recording) and replay and subject.replayable:
                 search.look()  # which is kept if the replay is stopped
                 try:
-                    search = Search(Case(_replayed(search.case, subject, trust), seconds), say)
+                    run = _replayed(search.case, subject, trust)
+                    search = Search(Case(run, seconds, is_ours=True), say)
                 except OptexploreError as error:
                     search = Search(search.case, say)
                     search.notes.append(f"The recording was not replayed.\n{error}")

@@ -112,6 +112,7 @@ class BackgroundWriter:
     ) -> None:
         self.writer, self.guard, self.budget = writer, guard, 0
         self.steering, self.waiting = steering, 0  # and the bytes that are not yet written
+        self.hear: Callable[[list[Item]], object] = lambda items: None  # in the script's thread
         self._validation, self._feedback = ValidationFinder(), FeedbackFinder()
         self._spikes, self._lines, self._places = SpikeFinder(), Lines(), set[tuple[str, int]]()
         self._repeats: dict[int, int] = {}  # of pieces with the same lines, which are only sampled
@@ -136,7 +137,8 @@ class BackgroundWriter:
             for event in (event for events, _ in self._arriving for event in events):
                 event.synchronize()
         while self._arriving and all(event.query() for event in self._arriving[0][0]):
-            self._items.extend(self._arriving.popleft()[1])
+            self.hear(arrived := self._arriving.popleft()[1])
+            self._items.extend(arrived)
 
     def flush(self) -> None:
         with self._writing, self.guard, no_modes():

@@ -226,7 +226,8 @@ class ScriptRescue:
 
     def _checkpoint(self) -> tuple[list[Any], list[Any]]:
         """With the trained weights go any that follow them, such as an average."""
-        known, optimizers = self.tracer.known, [each.opt() for each in self.steering.in_use()]
+        known, in_use = self.tracer.known, self.steering.in_use()
+        optimizers = [opt for each in in_use if (opt := each.opt())]
         tensors = [p for opt in optimizers for p in norms.params_of(opt) if p.requires_grad]
         stored = filter(torch.is_tensor, known.objects())
         tensors += [t for t in stored if known.refs[id(t)].memory.written > self._kept_at]

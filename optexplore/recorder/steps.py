@@ -451,7 +451,7 @@ class Steps:
         start = {"kind": "start", "step": step, "parent": parent, "checksum": checksum}
         start |= {"shapes": shapes, "optimizer": {} if opt is None else optimizer_as_data(opt)}
         start |= {"device": device.type, "environment": devices.environment(device)}
-        self.out.put(start | {"switches": switches})
+        self.out.put(start | {"switches": switches, "has_room": devices.is_mostly_free(device)})
         for numbers in self._logs:
             self.out.put(StepNumbers(step, numbers))
         if self.is_tracing and self.tracer.copies.keeps:
@@ -508,8 +508,8 @@ class Steps:
         begins = not updater.updates and self.stepped == [updater] and updater is not self.idle
         is_another = begins and owners.keys() - self.model.names.keys()
         if self.model.names and (self.segments.is_fresh or is_another):
-            last = None if self._sample is None else norms.checksum(self._sample)
-            resumes = last == norms.checksum(_sample_of(sampled(params)))
+            now = norms.checksum(_sample_of(sampled(params)))  # first, as it waits for the device
+            resumes = self._sample is not None and norms.checksum(self._sample) == now
             self.model = TrainedModel(self.tracer, self.step, resumes)
         if event := self.model.include(owners):
             self.out.put(event)

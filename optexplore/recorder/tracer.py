@@ -214,7 +214,6 @@ class CallTracer:
         """A call that is about to be made. An `opaque` one runs code that we do not see."""
         call, count = Call(function, role=role, seen=(seen := Seen())), self.count
         call.file, call.line = source_lines.site()
-        call.mode = self._mode(opaque)
         args = list(args)
         for tensor in writes:
             ref = self.known.refs.get(id(tensor)) or self._unknown(tensor, adopt=True)
@@ -228,6 +227,7 @@ class CallTracer:
                 call.reads += [n for (layer, _), n in self._bound.items() if layer in layers]
         call.args = [self.encode(value, call) for value in args]
         call.kwargs = {name: self.encode(value, call) for name, value in kwargs.items()}
+        call.mode = self._mode(opaque)  # only now is the device of a first call known
         needs_gradients = role not in ("", "zero", "scale") or call.args[1:2] == ["grad"]
         if needs_gradients and self._unsaved is not None:
             self._save_gradients(self.known.lasting.values(), self._unsaved)

@@ -653,6 +653,12 @@ class CallsTask(RecordedTask):
             "a module depends on something that was not stored, such as a file or the time",
             "a weight was changed behind torch's back, as through NumPy",
         ]
+        if self.start["device"] != "cpu":
+            reasons.insert(
+                0,
+                "it drew random numbers on a GPU, as dropout does, which only the same kind of "
+                "card repeats, and inside cuDNN's RNNs only from step 0",
+            )
         if self.script.instead is not None:
             reasons.insert(0, "the model that was passed does not compute as the script's")
         return reasons

@@ -8,6 +8,7 @@ __all__ = ['Run', 'copy_of', 'run_around']
 # %% ../../nbs/runs/run.ipynb #6a87e2b4
 import html
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
@@ -71,6 +72,8 @@ class Run:
         Memory for the snapshots that make going back quick.
     compile
         Use `torch.compile` for the loss and the update rule. Of a `step_fn`, only the rule.
+    rescue
+        Leave out bad updates, go back if the trouble lasts, and cut the rate if it returns.
     """
 
     def __init__(
@@ -88,6 +91,7 @@ class Run:
         eval_every: int | None = None,
         snapshot_mb: float = 1024,
         compile: bool = False,
+        rescue: bool = False,
     ) -> None:
         task, config = builtin_tasks.task(task), registry.optimizer(optimizer)
         accumulate = whole("accumulate", accumulate, 1, MAX_ACCUMULATE)
@@ -97,6 +101,8 @@ class Run:
         setup = Setup(seed, length, *arithmetic, _interval(task, eval_every), budget, bool(compile))
         timeline = begin(task, config, setup, devices.pick_device(device))
         self._take_up(timeline, environment_of(timeline.trainer))
+        if rescue:
+            self.set(rescue=rescue)
 
     def _take_up(self, timeline: Timeline, environment: devices.Environment) -> None:
         self.timeline, self.environment = timeline, environment
@@ -189,6 +195,14 @@ class Run:
     def edits(self) -> list[Edit]:
         """Every change, including those that a fork has inherited and not yet reached."""
         return list(self.timeline.edits)
+
+    @property
+    def events(self) -> pd.DataFrame:
+        """Its edits so far and what its rescue has done, each with a `step`, `kind` and `text`."""
+        rescue, edits = self.timeline.settled().rescue, self.edits[: self.timeline.applied]
+        rows = [(edit.step, "edit", str(edit)) for edit in edits]
+        rows += [(step, "rescue", text) for step, text in (rescue.said if rescue else ())]
+        return pd.DataFrame(sorted(rows, key=lambda row: row[0]), columns=["step", "kind", "text"])
 
     @property
     def history(self) -> pd.DataFrame:
@@ -284,7 +298,15 @@ class Run:
         label = f"{self.task.name} on {devices.device_name(self.device)}"
         shown = bar(label, count, "steps", progress and count > 1)
 
+        rescue = self.timeline.settled().rescue
+        said = len(rescue.said) if rescue else 0
+
         def after_step() -> bool:
+            nonlocal said
+            for _, text in rescue.said[said:] if rescue and progress else ():
+                shown.clear()
+                print(f"optexplore: {text}", file=sys.stderr)
+                said += 1
             shown.update()
             return until is not None and until()
 
@@ -296,7 +318,7 @@ class Run:
         """Change live hyperparameters from the next step. A diverged run can then go on.
 
         `lr_scale` multiplies every rate. It can also `skip` steps, `drop` examples, reorder the
-        data by `seed`, or change the `batch_size`, `precision` or `schedule`.
+        data by `seed`, or change the `batch_size`, `precision`, `schedule` or `rescue`.
         """
         timeline = self.timeline
         knobs = timeline.config_after(timeline.applied).knobs

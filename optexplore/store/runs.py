@@ -163,7 +163,11 @@ class Snapshot:
     @functools.cached_property
     def size(self) -> int:
         """Its bytes."""
-        held = [self.tensors, [v for k, v in (self.optimizer or {}).items() if k != "optexplore"]]
+        held: list[Any] = [
+            self.tensors,
+            [v for k, v in (self.optimizer or {}).items() if k != "optexplore"],
+        ]
+        held.append(self.extra)
         return sum(t.numel() * t.element_size() for t in tensors_in(held))
 
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MOST_BRANCHES', 'T', 'explain_divergence', 'before_the_spike', 'BranchTest', 'Settings', 'rates_in_words',
-           'peak_over_now', 'as_recorded', 'BranchScore', 'LiveBranch', 'RunBranch', 'BranchTree']
+           'peak_over_now', 'as_recorded', 'BranchScore', 'SharpnessPoint', 'LiveBranch', 'RunBranch', 'BranchTree']
 
 # %% ../../nbs/worker/branches.ipynb #cc723fb6
 import math
@@ -146,6 +146,15 @@ class BranchScore(NamedTuple):
         return score_text(self.column.removeprefix("valid_") if is_share else "", self.value)
 
 
+class SharpnessPoint(NamedTuple):
+    """One point of the sharpness curve."""
+
+    value: float
+    limit: float
+    level: int  # each has four times the examples of the last
+    rough: str  # how far to trust it, if it is rough
+
+
 class LiveBranch:
     """A line of steps, where it was forked, and what is known of it."""
 
@@ -158,7 +167,7 @@ class LiveBranch:
         self.line: Spec = {}
         self.trail: Trail = {}  # its weights at some steps, for the landscape
         self.fork_stop: Trail = {}  # those at its origin
-        self.sharpness: dict[int, tuple[float, float]] = {}  # with its limit
+        self.sharpness: dict[int, SharpnessPoint] = {}
         self.range_test: BranchTest[RangeTest] | None = None
         self.diagnosis: BranchTest[Diagnosis] | None = None
         self._cache: dict[str, tuple[AsOf, Any]] = {}

@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['PANELS', 'Picture', 'placeholder', 'failed', 'Panel', 'NoPanel', 'LayersPanel', 'logged_columns', 'LoggedPanel',
-           'PredictionsPanel', 'Reading', 'SharpnessPanel', 'LandscapePanel', 'RateFinderPanel', 'cure_of',
-           'DiagnosisPanel', 'panel_for']
+           'PredictionsPanel', 'SharpnessPanel', 'LandscapePanel', 'RateFinderPanel', 'cure_of', 'DiagnosisPanel',
+           'panel_for']
 
 # %% ../../nbs/worker/panels.ipynb #5e0a3a36
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from ..plots.style import INK, Spec, blank, roundest
 from ..plots.training import LAYER_QUANTITIES, curve, layer_traces, stacked
 from ..problems.task import Task
 from .as_of import AsOf
-from .branches import BranchTest, BranchTree, LiveBranch
+from .branches import BranchTest, BranchTree, LiveBranch, SharpnessPoint
 from .live_landscape import SAMPLES, PathMap, losses_of
 from .scripts import ScriptBranch
 
@@ -63,6 +63,11 @@ class Panel:
     def suits(task: Task | None) -> bool:
         """Whether a task gets this tab. Scripts have none."""
         return True
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether the user still waits for its first measurement."""
+        return False
 
     def picture(self, view: str) -> Picture | None:
         """What to show now. `view` is the choice in the menu, or else the tab's name."""
@@ -137,15 +142,6 @@ class PredictionsPanel(Panel):
         return Picture(*drawn, caption=f"The model's predictions at step {step:,}.")
 
 # %% ../../nbs/worker/panels.ipynb #00f45fe2
-class Reading(NamedTuple):
-    """One point of the sharpness curve."""
-
-    value: float
-    limit: float
-    level: int  # each has four times the examples of the last
-    rough: str  # how far to trust it, if it is rough
-
-
 class SharpnessPanel(Panel):
     """The sharpness of the active branch, as its optimizer sees it."""
 
@@ -160,8 +156,8 @@ class SharpnessPanel(Panel):
         return self.branch.run.config.preconditioned
 
     @property
-    def readings(self) -> dict[int, Reading]:
-        return cast(dict[int, Reading], self.branch.sharpness)
+    def is_blank(self) -> bool:
+        return not self.branch.sharpness
 
     def due(self, running: bool) -> bool:
         return self._next(running) is not None
@@ -177,18 +173,23 @@ class SharpnessPanel(Panel):
         else:
             top = sharpness_on(probe.resampled(SAMPLES), *how, most_products=60)
         self.latest, self.as_of, doubt = top, as_of, repr(top) if sizes else ""
-        self.readings[step] = Reading(float(top.values[0]), top.limit or np.nan, level, doubt)
+        self.branch.sharpness[step] = SharpnessPoint(
+            float(top.values[0]), top.limit or np.nan, level, doubt
+        )
         yield top
 
     def _next(self, running: bool) -> tuple[int, int] | None:
         """The step to measure, and the level."""
         if (step := self._new_step(running)) is not None:
             return step, 1 if self.latest else 0
-        branch, rough = self.branch, [step for step, each in self.readings.items() if each.rough]
+        branch, rough = (
+            self.branch,
+            [step for step, each in self.branch.sharpness.items() if each.rough],
+        )
         rough = [step for step in rough if step == branch.run.step or not branch.can_go_on]
         if running or self.failure or not rough:
             return None
-        return max(rough), self.readings[max(rough)].level + 1
+        return max(rough), self.branch.sharpness[max(rough)].level + 1
 
     def _new_step(self, running: bool) -> int | None:
         branch, run = self.branch, self.branch.run
@@ -211,7 +212,8 @@ class SharpnessPanel(Panel):
             soon = "appears here as the run trains, beside the optimizer's stability limit."
             return placeholder(f"{name} {soon}")
         rows = [
-            (step, r.value, r.limit, bool(r.rough)) for step, r in sorted(self.readings.items())
+            (step, r.value, r.limit, bool(r.rough))
+            for step, r in sorted(self.branch.sharpness.items())
         ]
         steps, values, limits, rough = np.array(rows).T
         line, sure, remarks = self.branch.line, rough == 0, []
@@ -221,7 +223,7 @@ class SharpnessPanel(Panel):
         ]
         caption = f"The top eigenvalue of {matrix}: {values[-1]:.3g} at step {steps[-1]:,.0f}, "
         caption += f"on up to {SAMPLES} examples. "
-        if doubt := self.readings[int(steps[-1])].rough:
+        if doubt := self.branch.sharpness[int(steps[-1])].rough:
             caption = f"Step {steps[-1]:,.0f}: {doubt} "
         if rough.any():
             rings = {"size": 8, "symbol": "circle-open", "color": line["color"]}
@@ -252,6 +254,10 @@ class LandscapePanel(Panel):
     mapped: object = None  # the state of the branches when the latest map was begun
     not_before = 0.0
     can_refine = False
+
+    @property
+    def is_blank(self) -> bool:
+        return self._family_map() is None
 
     def due(self, running: bool) -> bool:
         long_enough = max(each.run.step for each in self.tree.family()) > 2

@@ -357,9 +357,11 @@ class ScriptBranch(LiveBranch):
         return not self.is_live and self._replayed != (self._newest, self._newest)
 
     def _replay(self, step: int) -> None:
+        """A script must not run out of memory for our sake. If its card is busy, use the CPU."""
         past = self.past
-        self.run = past.replay(at=step, seconds=0, trust=self.trusted)
-        self._replayed = step, past.replayable[-1].stop
+        device = "cpu" if self.is_live and not past.start.get("has_room", True) else None
+        self.run = past.replay(at=step, seconds=0, device=device, trust=self.trusted)
+        self._replayed = step, -1 if device else past.replayable[-1].stop  # so again at its end
 
 # %% ../../nbs/worker/scripts.ipynb #a122fa22
 class FollowedFolder:

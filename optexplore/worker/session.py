@@ -29,6 +29,7 @@ from ..plots.training import title_of
 from ..problems.metrics import is_high_good
 from ..recording.tasks import RecordedTask
 from ..runs.devices import device_name
+from ..runs.rescue import latest_of
 from ..runs.run import Run, copy_of
 from ..runs.script import configs_of, making, opening, steps_of
 from .as_of import AsOf
@@ -428,10 +429,10 @@ class Session(Host):
         return self.job
 
     def job_used(self, seconds: float) -> None:
-        """A cheap map is not held up while the user waits for a branch's first."""
+        """Nothing holds up a panel's first picture, nor a branch's first map if that is cheap."""
         mapping, last = self.panel is self.landscape and not self.test, self.landscape.map
         free = mapping and self.cheap_map and not (last and last.active is self.tree.branch)
-        if self.is_busy and not free:
+        if self.is_busy and not (free or (self.panel.is_blank and not self.test)):
             self.probe_time.spend(seconds)
 
     def job_must_wait(self) -> bool:
@@ -519,6 +520,8 @@ class Session(Host):
             standing.problem = run.doubt
         if limit := run.task.train.limit:
             standing.news = [f"This run cannot be rewound: {limit}."]
+        if (rescue := run.timeline.trainer.rescue) and not run.timeline.stale:
+            standing.news += latest_of(rescue.said)
         return standing
 
     def row_of(self, branch: LiveBranch, name: str, measure: str) -> BranchRow:

@@ -83,6 +83,26 @@ def test_recording_never_waits_and_the_replay_has_the_same_bits(name, cast, tmp_
         assert trainer.step(2)["loss"].device.type == KIND
 
 
+@pytest.mark.parametrize("cast", [None, torch.float16], ids=str)
+def test_a_nan_is_warned_of_and_rescued_and_that_replays(cast, tmp_path):
+    def script(steps):
+        torch.manual_seed(0)
+        model, x, y = network().to(CARD), X.to(CARD), Y.to(CARD)
+        opt, scaler = OPTIMIZERS["fused"](model), cast and torch.amp.GradScaler(KIND, 256)
+        for step in steps:
+            take_step(
+                model, opt, x * torch.nan if step in (1, 4, 5, 6, 7, 8) else x, y, cast, scaler
+            )
+        return weights(model)
+
+    with ox.record(folder=tmp_path, rescue=True):
+        rescued = script(range(11))
+    past = ox.load_recording(tmp_path)
+    assert torch.equal(rescued, script([9, 10]))  # it goes back to step 0
+    assert past.events.query("kind == 'warning'").step.tolist() == [1]
+    assert torch.equal(weights(past.replay(device=CARD).model), rescued)
+
+
 def test_a_described_loop_is_replayed_inspected_and_diagnosed(tmp_path):
     model, x, y = network(0.5).to(CARD), X.to(CARD), Y.to(CARD)
     opt = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
