@@ -1,8 +1,8 @@
 """Every optimizer's `step()`, against the fastest other library's and against fused AdamW.
 
 Install timm first: pip install --no-deps timm. Give optimizers' names to time only those. Every
-rival gets the same weight decay and momentum, has its extras (such as clipping) off, and is tried
-in each of its settings: one tensor at a time, foreach and fused.
+rival gets the same weight decay, momentum and precision, has its extras (such as clipping) off,
+and is tried in each of its settings: one tensor at a time, foreach and fused.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import random
 import statistics
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from timing import header, in_turns, ratio
 import optexplore as ox
 
 Maker = Callable[..., torch.optim.Optimizer]
-BF16 = "muon, bfloat16"  # which is what its rivals always use
+BF16 = "muon, bfloat16"
 chance = random.Random(0)
 MODELS = {
     "large": [shape for _ in range(4) for shape in ((724, 724), (724,))],
@@ -34,6 +34,7 @@ MODELS = {
         for shape in ((rows, columns), (rows,))
     ],
 }
+EXPERTS = [(64, 32), (64,), (32, 64), (32,)] * 64
 
 
 def timm(module: str, name: str) -> Any:
@@ -101,10 +102,19 @@ def stepper(maker: Maker, shapes: list[tuple[int, ...]], device: str, repeats: i
     return lambda: [opt.step() for _ in range(repeats)]
 
 
+def config_of(name: str) -> ox.OptimizerConfig:
+    config = ox.optimizer("muon" if name == BF16 else name)
+    usual = {"weight_decay": 0.01, "ns_dtype": "bfloat16" if name == BF16 else "weights"}
+    usual |= {"momentum": 0.9} if name == "sgd" else {}
+    return config.replace(**{k: v for k, v in usual.items() if k in config.knobs})
+
+
 def row(name: str, model: str, device: str, compiling: bool) -> str:
-    config = ox.Muon(ns_dtype="bfloat16") if name == BF16 else ox.optimizer(name)
-    usual = {"weight_decay": 0.01} | ({"momentum": 0.9} if name == "sgd" else {})
-    config = config.replace(**{k: v for k, v in usual.items() if k in config.knobs})
+    config = config_of(name)
+    if config.name == "muon":  # timm has no option for its precision
+        iteration = timm("muon", "zeropower_via_newtonschulz")
+        in_dtype = partial(iteration, dtype=torch.bfloat16 if name == BF16 else torch.float32)
+        sys.modules["timm.optim.muon"].zeropower_via_newtonschulz = in_dtype
     makers = {"ours": config.build, "compiled": partial(config.build, compile=compiling)}
     makers |= {"fused": partial(torch.optim.AdamW, fused=True), **dict(rivals_of(config))}
     slow = config.name in ("muon", "soap") and device == "cpu"
@@ -117,13 +127,46 @@ def row(name: str, model: str, device: str, compiling: bool) -> str:
     return f"{against:.2f} ({best}) | {over['ours']:.1f} | {over['compiled']:.1f}"
 
 
+def mixture(name: str, device: str, used: Callable[[], Container[int]]) -> Callable[[], object]:
+    """Five steps of 64 experts, of which only those that `used()` gives get a gradient."""
+    params = [torch.randn(shape, device=device, requires_grad=True) for shape in EXPERTS]
+    grads, opt = [torch.randn_like(param) for param in params], config_of(name).build(params)
+
+    def step() -> None:
+        experts = used()
+        for index, param in enumerate(params):
+            param.grad = grads[index] if index // 4 in experts else None
+        opt.step()
+
+    for _ in range(20):
+        step()
+    return lambda: [step() for _ in range(5)]
+
+
+def changing(name: str, device: str) -> str:
+    choices = {
+        "changing": lambda: set(chance.sample(range(64), 32)),
+        "half": lambda: range(32),
+        "all": lambda: range(64),
+    }
+    times = in_turns({k: mixture(name, device, used) for k, used in choices.items()}, rounds=15)
+    return " | ".join(f"{ratio(times['changing'], times[k]):.2f}" for k in ("half", "all"))
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", default=[*ox.optimizers(), BF16])
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+parser.add_argument("--experts", action="store_true", help="time gradients that come and go")
 arguments = parser.parse_args()
 warnings.simplefilter("ignore")
 header()
+if arguments.experts:
+    print("With a new half of the experts in each step: time over that with the same half always")
+    print("(target: under 1.5) | over that with all of them")
+    for name in arguments.names:
+        print(f"| `{name}` | {changing(name, arguments.device)} |", flush=True)
+    sys.exit()
 print("For large tensors, then small: time over the fastest rival's (target: at most 1) | over")
 print("fused AdamW's | the same with compile=True (target: at most 2, for an elementwise rule)")
 for name in arguments.names:

@@ -463,8 +463,8 @@ class Replayer(Trainer):
 
 
 _RESCUED = (
-    "The script was rescued. This fork skips, goes back and cuts the rate where the script did, "
-    "whatever its own loss. To do without that, fork with rescue=False."
+    "The script was rescued. This fork skips the same steps, whatever its own loss, and with the "
+    "script's optimizer it also goes back and cuts the rate. To do without, fork with rescue=False."
 )
 
 

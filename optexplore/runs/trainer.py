@@ -128,7 +128,7 @@ class Setup:
     eval_every: int = 1
     snapshot_mb: float = 0
     compile: bool = False
-    packed: bool = True  # runs saved in formats 1 and 2 round as a rule is written
+    packed: bool = True  # some older saved runs round as a rule is written
 
 # %% ../../nbs/runs/trainer.ipynb #e44093d2
 @contextmanager

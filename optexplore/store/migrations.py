@@ -120,10 +120,12 @@ def _log_from(record: Record) -> Log:
     if start := record.get("start"):
         code, step = start["origin"]
         began = {"code": code, "step": step, "recorded": start["recorded"]}
+    setup = {"compile": False, "packed": False, **record["setup"]}
+    setup["packed"] &= record["config"].get("name") != "prodigy"
     converted = {
         "task": {"valid": None, **record["task"], **model},
         "optimizer": record["config"],
-        "setup": {"compile": False, "packed": False, **record["setup"]},
+        "setup": setup,
         "began": began,
         "edits": [edit | {"overrides": edit.get("course", {})} for edit in record["edits"]],
     }

@@ -116,7 +116,10 @@ def judge(
             f"{leader} wins, as the only one that {finished} on every seed, with {score}.",
         )
     second = f"{sign * steady[others[0]].mean():.3g} for {others[0]}"
-    return leader, f"{leader} wins, with {score} against {second}, over {seeds} paired seeds."
+    proof = f"over {seeds} paired seeds"
+    if not any(np.ptp(each) for each in steady.values()):
+        proof = "but every seed scored the same, so this may hold for just one start"
+    return leader, f"{leader} wins, with {score} against {second}, {proof}."
 
 # %% ../../nbs/sweeps/compare.ipynb #46ac2cea
 _TITLES = {

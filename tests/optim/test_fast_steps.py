@@ -204,15 +204,86 @@ def test_awkward_rules_of_ones_own(rule, monkeypatch):
     torch.testing.assert_close(*ends)
 
 
+def experts(step, index):
+    return random.Random(f"{step} {index // 2}").random() < 0.5
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_gradients_that_come_and_go_step_as_written_and_repeat_after_a_restore(name):
+    config, shapes = ox.optimizer(name, lr=0.01), [(6, 4), (6,)] * 10 + [(3, 3)]
+    (opt, params), (theirs, plain) = both_ways(config, shapes)
+    take(opt, params, range(12), experts)
+    state, saved = copy.deepcopy(opt.state_dict()), copy.deepcopy(params)
+    end, again = take(opt, params, range(12, 18), experts), config.build(saved)
+    again.load_state_dict(state)
+    assert torch.equal(take(again, saved, range(12, 18), experts), end)
+    torch.testing.assert_close(end, take(theirs, plain, range(18), experts), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["adan", "adabelief", "lamb", "schedule_free_adamw", "ademamix"])
+def test_experts_get_the_bits_that_each_would_get_in_an_optimizer_of_its_own(name):
+    config, shapes = ox.optimizer(name, lr=0.01), [(8, 4), (16,)] * 8
+    together, apart = (weights_of(shapes, torch.float32) for _ in "ab")
+    own = [config.build(apart[index : index + 2]) for index in range(0, 16, 2)]
+    each = SimpleNamespace(step=lambda: [opt.step() for opt in own])
+    ends = take(config.build(together), together, range(15), experts)
+    assert torch.equal(ends, take(each, apart, range(15), experts))
+
+
+def shares_twice(xp, h, t, w, g, seen=0.0):
+    count, squares = yield 1, (2 * g * g).sum()
+    sizes = yield {t % 2: abs(w).sum()}
+    seen = seen + squares / count
+    return w - h.lr * g / xp.sqrt(seen) / sum(sizes.values()), {"seen": seen}
+
+
+def shares_a_number_or_a_sum(xp, h, t, w, g):
+    total = yield (g * g).sum() if t % 2 else 3.0
+    return w - h.lr * g / total, {}
+
+
+def sometimes_shares_nothing(xp, h, t, w, g):
+    if h.lr > 1:
+        w = w / (yield (g * g).sum())
+    return w - h.lr * g, {}
+
+
+@pytest.mark.parametrize("rule", [shares_twice, shares_a_number_or_a_sum, sometimes_shares_nothing])
+@pytest.mark.parametrize("resting", [lambda step, index: False, experts])
+def test_rules_that_sum_over_the_model(rule, resting):
+    config = type("Own", (ox.OptimizerConfig,), {"rule": rule})(lr=0.1)
+    runs = both_ways(config, [*SMALL, (200, 170)])
+    torch.testing.assert_close(*(take(*each, range(12), resting) for each in runs))
+
+
+def splits(xp, h, t, w, g, a=0.0, b=0.0):
+    return w - h.lr * (a - b), dict.fromkeys("ab", g + 1) if t == 1 else {"a": a + g, "b": b - g}
+
+
+def test_two_parts_of_a_state_that_begin_as_one_tensor_go_their_own_ways():
+    runs = both_ways(type("Own", (ox.OptimizerConfig,), {"rule": splits})(lr=0.1), [(200, 170)])
+    torch.testing.assert_close(*(take(*each, range(4)) for each in runs))
+
+
+class Counting(TorchDispatchMode):
+    calls = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls += 1
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", ["lion", "adan", "muon", "prodigy"])
+def test_gradients_that_come_and_go_leave_the_state_where_it_is(name):
+    (opt, params), _ = both_ways(ox.optimizer(name), [(6, 4), (6,)] * 24)
+    take(opt, params, range(2))
+    means = [opt.state[param]["mean"] for param in params]
+    take(opt, params, range(2, 10), experts)
+    assert all(opt.state[param]["mean"] is mean for param, mean in zip(params, means, strict=True))
+
+
 @pytest.mark.parametrize("name", ["lion", "adan", "adabelief", "lamb", "novograd", "muon", "radam"])
 def test_many_tensors_take_no_more_arithmetic_than_a_few(name):
-    class Counting(TorchDispatchMode):
-        calls = 0
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            self.calls += 1
-            return func(*args, **kwargs or {})
-
     counts = []
     for copies in (2, 100):
         (opt, params), _ = both_ways(ox.optimizer(name), [(6, 4), (6,)] * copies)

@@ -33,6 +33,15 @@ def test_the_samples_of_later_versions_open(name):
     np.testing.assert_allclose(*(each.advance(3).history.loss for each in (run, truth)), rtol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*not exact", "ignore:.*bit for bit", "ignore:The data of")
+def test_an_older_run_of_prodigy_rounds_as_its_rule_is_written(monkeypatch):
+    run = ox.Run.load(DATA / "saved/prodigy-v4.oxrun", awkward_task(), device="cpu")
+    again, packed = run.fork(at=0).advance(12), awkward_run(run.config).advance(12)
+    monkeypatch.setattr("optexplore.optim.wrapper.Packer", lambda *_: None)
+    assert torch.equal(weights(again.model), weights(awkward_run(run.config).advance(12).model))
+    assert not torch.equal(weights(again.model), weights(packed.model))
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*not exact")
 def test_a_compiled_run_has_the_same_dropout_and_rewinds_exactly(tmp_path):
