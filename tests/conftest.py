@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -8,6 +9,7 @@ import optexplore as ox
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     if config.option.markexpr == "gpu":
         return
     from hypothesis import HealthCheck, settings

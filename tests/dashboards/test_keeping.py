@@ -199,7 +199,9 @@ def test_a_diverged_branch_comes_back_diverged(tmp_path):
     assert resumed(session.autosave.folder, task)[0].run.diverged_at == session.run.diverged_at > 0
 
 
-@pytest.mark.filterwarnings("ignore:.*bit for bit", "ignore:The data of")
+@pytest.mark.filterwarnings(
+    "ignore:.*bit for bit", "ignore:The data of", "ignore:This task's valid"
+)
 def test_saved_folders_of_every_version_open(tmp_path):
     task, saved = ox.task("digits-mlp"), DATA / "saved"
     for version in (1, 2, 3):
@@ -209,6 +211,7 @@ def test_saved_folders_of_every_version_open(tmp_path):
         assert session.run.timeline.trainer.setup.packed == (version > 1)
 
     task = ox.task("spirals", hidden=4)
+    task.fingerprint = "b7a6f8fef5737128"  # the samples', since CPUs round the spirals differently
     for name in ("autosave-v3-weights", "autosave-folder-v2"):
         session, said = resumed(saved / name, task)
         assert session.names() == ["Adam", "Adam lr=0.1, from step 4"] and "damaged" not in said
