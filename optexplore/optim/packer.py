@@ -97,7 +97,8 @@ class KernelStep:
         self.w, self.g = trace.record("input", size=FULL), trace.record("input", size=FULL)
         sizes = {name: FULL if whole else REDUCED for name, whole in self.form.tensors}
         self.held = {name: trace.record("input", size=size) for name, size in sizes.items()}
-        given = self.before = part.numbers | self.held
+        self.before: State = part.numbers | self.held
+        given = self.before
         step = given.pop("step")
         self.t = 1 + (step if isinstance(step, Several) else int(step))
         if names is not None:
