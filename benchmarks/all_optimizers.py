@@ -34,6 +34,7 @@ MODELS = {
         for shape in ((rows, columns), (rows,))
     ],
 }
+HUGE = [(2048, 2048), (2048,)] * 3  # more than a cache holds
 EXPERTS = [(64, 32), (64,), (32, 64), (32,)] * 64
 
 
@@ -109,22 +110,25 @@ def config_of(name: str) -> ox.OptimizerConfig:
     return config.replace(**{k: v for k, v in usual.items() if k in config.knobs})
 
 
-def row(name: str, model: str, device: str, compiling: bool) -> str:
+def row(name: str, shapes: list[tuple[int, ...]], device: str, compiling: bool) -> str:
     config = config_of(name)
     if config.name == "muon":  # timm has no option for its precision
         iteration = timm("muon", "zeropower_via_newtonschulz")
         in_dtype = partial(iteration, dtype=torch.bfloat16 if name == BF16 else torch.float32)
         sys.modules["timm.optim.muon"].zeropower_via_newtonschulz = in_dtype
-    makers = {"ours": config.build, "compiled": partial(config.build, compile=compiling)}
-    makers |= {"fused": partial(torch.optim.AdamW, fused=True), **dict(rivals_of(config))}
+    ours = {"ours": config.build}
+    ours |= {"compiled": partial(config.build, compile=True)} if compiling else {}
+    rivals = dict(rivals_of(config))
+    makers = ours | rivals | {"fused": partial(torch.optim.AdamW, fused=True)}
     slow = config.name in ("muon", "soap") and device == "cpu"
     repeats = config.get("precondition_frequency") if name == "soap" else 1 if slow else 5
-    steppers = {k: stepper(m, MODELS[model], device, repeats) for k, m in makers.items()}
+    repeats = 1 if shapes is HUGE else repeats
+    steppers = {k: stepper(m, shapes, device, repeats) for k, m in makers.items()}
     times = in_turns(steppers, rounds=3 if slow else 15)
-    best = min(list(times)[3:], key=lambda rival: statistics.median(times[rival]))
-    over = {k: ratio(times[k], times["fused"]) for k in ("ours", "compiled")}
-    against = ratio(times["ours"], times[best])
-    return f"{against:.2f} ({best}) | {over['ours']:.1f} | {over['compiled']:.1f}"
+    best = min(rivals, key=lambda rival: statistics.median(times[rival]))
+    against = [f"{ratio(times[k], times[best]):.2f}" for k in ours]
+    over_fused = ratio(times[list(ours)[-1]], times["fused"])
+    return " | ".join([f"{against[0]} ({best})", *against[1:], f"{over_fused:.1f}"])
 
 
 def mixture(name: str, device: str, used: Callable[[], Container[int]]) -> Callable[[], object]:
@@ -157,6 +161,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", default=[*ox.optimizers(), BF16])
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+parser.add_argument("--huge", action="store_true", help="time tensors that no cache holds")
 parser.add_argument("--experts", action="store_true", help="time gradients that come and go")
 arguments = parser.parse_args()
 warnings.simplefilter("ignore")
@@ -167,8 +172,12 @@ if arguments.experts:
     for name in arguments.names:
         print(f"| `{name}` | {changing(name, arguments.device)} |", flush=True)
     sys.exit()
-print("For large tensors, then small: time over the fastest rival's (target: at most 1) | over")
-print("fused AdamW's | the same with compile=True (target: at most 2, for an elementwise rule)")
+models = {"huge": HUGE} if arguments.huge else MODELS
+print(f"For {' and '.join(models)} tensors: time over the fastest rival's (target: at most 1)")
+print("| the same with compile=True, unless that is off | the last of those over fused AdamW's")
+print("(target when compiled: at most 2, for an elementwise rule)")
 for name in arguments.names:
-    cells = " | ".join(row(name, model, arguments.device, arguments.compile) for model in MODELS)
+    cells = " | ".join(
+        row(name, each, arguments.device, arguments.compile) for each in models.values()
+    )
     print(f"| `{name}` | {cells} |", flush=True)

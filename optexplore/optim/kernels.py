@@ -396,7 +396,7 @@ def source_of(operations: Operations, results: Results, in_place: bool) -> str:
     return "\n    ".join([*lines, "return"])
 
 # %% ../../nbs/optim/kernels.ipynb #5af37b95
-BLOCK = 1 << 17  # weights
+BLOCK = 1 << 19  # weights
 
 
 def _define(source: str, xp: object) -> Callable[..., Any]:

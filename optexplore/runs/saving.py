@@ -409,7 +409,7 @@ class Loader:
             if on_cpus and trainer.setup.precision == "fp32":
                 timeline.tolerance = min(rounding, 1e-4)  # a correction may be under 1%
         if moved:
-            suspects += ", or it is this machine's rounding"
+            suspects += ", or this machine rounds or draws its random numbers differently"
             _warn(f"{self.path} may not continue bit for bit: {'; '.join(moved)}.")
         first, timeline.suspects = timeline.earliest(timeline.step), f"{suspects}."
         steps = min(timeline.step - first, steps)

@@ -50,7 +50,7 @@ class Card:
     """What `torch.card` offers."""
 
     class Stream:
-        record_event = Event
+        record_event, synchronize = Event, wait
 
     current_stream = staticmethod(lambda device=None: Card.Stream)
     is_available = is_initialized = staticmethod(lambda: True)
