@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -23,6 +24,10 @@ def pytest_ignore_collect(collection_path, config):
     """`-m gpu` opens no other test, since a machine with a card may lack what those import."""
     if config.option.markexpr == "gpu":
         return not collection_path.name.startswith(("tests", "devices", "test_gpu"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the frameworks that the tests import have a million objects for it to walk
 
 
 @pytest.fixture(autouse=True, scope="session")
