@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.interpolate import RegularGridInterpolator
 
 from ..aliases import Floats
 from optexplore.plots.style import (
@@ -202,6 +201,8 @@ def solid(
     maximize: bool = False,
 ) -> Drawing:
     """The traces and layout of a 3-D surface. A path has `x`, `y`, `name` and `line`."""
+    from scipy.interpolate import RegularGridInterpolator  # which a recorded script need not load
+
     scale = relief(values, plain_log, ceiling, maximize)
     heights, lift = scale(values), 0.03 * float(np.ptp(scale.ends))
     light = {"lighting": {"ambient": 0.85, "diffuse": 0.3, "specular": 0}}
