@@ -1,6 +1,7 @@
 """Retake the animation and the pictures in the README, in real JupyterLab."""
 
 import io
+import os
 import re
 import sys
 import tempfile
@@ -13,6 +14,7 @@ HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent / "tests"))
 from browser.lab import Lab, notebook  # noqa: E402
 
+os.environ["OMP_NUM_THREADS"] = "1"  # filming keeps a core busy
 APP = "import optexplore as ox\napp = ox.app()\napp"
 EXPLORER = """
 run = ox.Run("digits-mlp", ox.SGD(lr=0.2, momentum=0.9), steps=400).advance()
@@ -92,7 +94,7 @@ with (
     browser.page.get_by_role("tab", name="Arena").click()
     browser.text(re.compile("wins, with|It is a tie")).wait_for(timeout=300_000)
     take(browser, "arena")
-    browser.page.set_viewport_size({"width": 1280, "height": 940})
+    browser.page.set_viewport_size({"width": 1280, "height": 1020})
     browser.run_cell(1), browser.run_cell(2)
     browser.plot().wait_for()
     browser.page.locator(".jp-Cell").nth(2).evaluate("cell => cell.scrollIntoView()")
