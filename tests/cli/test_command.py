@@ -43,7 +43,8 @@ for x, y in torch.utils.data.DataLoader(rows, 8, shuffle=True, num_workers=1):
     (loss := (model(x) - y).square().mean()).backward()
     opt.step()
     print(__name__, sys.argv, loss.item(), len(pickle.dumps([copy.deepcopy(model), opt.defaults])))
-print(sorted({"IPython", "ipywidgets", "pandas", "plotly", "scipy"} & sys.modules.keys()), flush=True)
+heavy = {"IPython", "ipywidgets", "pandas", "plotly", "scipy"}
+print(sorted(heavy & sys.modules.keys()), flush=True)
 safetensors.torch.save_file(model.state_dict(), "end.safetensors")
 exec(sys.argv[-1])
 """
